@@ -1,0 +1,39 @@
+"""The record of a run. NumPy only: every other part may import it."""
+
+from tfinspect.record.call import Call, CallKind, Pattern, PatternName
+from tfinspect.record.dump import Dump, has_inf_or_nan
+from tfinspect.record.finding import Finding, Severity
+from tfinspect.record.node import Node, Phase, Site, layer_name
+from tfinspect.record.step import NotKeptError, Source, Step, Symptom
+from tfinspect.record.summary import Array, Summary, as_real, is_numeric, summarise
+from tfinspect.record.trace import Birth, Evidence, Harm, IndexFault, Role, Trace
+
+__all__ = [
+    "Array",
+    "Birth",
+    "Call",
+    "CallKind",
+    "Dump",
+    "Evidence",
+    "Finding",
+    "Harm",
+    "IndexFault",
+    "Node",
+    "NotKeptError",
+    "Pattern",
+    "PatternName",
+    "Phase",
+    "Role",
+    "Severity",
+    "Site",
+    "Source",
+    "Step",
+    "Summary",
+    "Symptom",
+    "Trace",
+    "as_real",
+    "has_inf_or_nan",
+    "is_numeric",
+    "layer_name",
+    "summarise",
+]

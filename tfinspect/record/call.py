@@ -1,0 +1,52 @@
+"""One watched call: a fit, an evaluation, a prediction, or the calls of a watched function."""
+
+from array import array
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tfinspect.record.node import Node
+
+CallKind = Literal["fit", "evaluate", "predict", "function"]
+PatternName = Literal[
+    "log_softmax", "log_softmax_times", "log_softmax_over", "log_sigmoid", "softplus", "logsumexp"
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Pattern:
+    """A numerically unstable formula in the graph. `node` is its logarithm."""
+
+    name: PatternName
+    node: Node
+    rewritten: bool = False
+    """TensorFlow's graph optimiser replaces it with the stable form in this call."""
+
+
+@dataclass(eq=False, repr=False)
+class Call:
+    """Grows while the call runs. Only its watcher writes to it."""
+
+    kind: CallKind
+    model: str
+    mode: Literal["graph", "xla", "eager"] = "graph"
+    validation: bool = False
+    """An `evaluate` that a fit makes at the end of its epochs."""
+    step_count: int = 0
+    losses: "array[float]" = field(default_factory=lambda: array("f"))
+    """The loss of each step's own batch, not Keras's running mean. Empty if there is no loss."""
+    layers: dict[str, str] = field(default_factory=dict)
+    """The class name of each layer, by path, in order of execution."""
+    patterns: list[Pattern] = field(default_factory=list)
+    repeats: dict[int, int] = field(default_factory=dict)
+    """For a recorded step's number, how many later steps failed in the same way."""
+    optimizer: str | None = None
+    learning_rate: float | None = None
+    """At the first step."""
+    stopped: bool = False
+    """Whether tfinspect ended this fit because its weights were ruined."""
+    restored: int | None = None
+    """The step from before which the weights were last put back."""
+    raised: str | None = None
+    """The name of the exception that ended the call."""
+    unwatched: str | None = None
+    """Why watching ended early, if it did."""

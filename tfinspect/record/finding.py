@@ -1,0 +1,72 @@
+"""One thing that a run has to tell its user."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tfinspect.record.call import CallKind
+from tfinspect.record.dump import Dump
+from tfinspect.record.node import Phase, Site, layer_name
+from tfinspect.record.step import Step
+
+Severity = Literal["error", "warning", "notice"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """What happened, where, why, and what to do about it."""
+
+    kind: str
+    severity: Severity
+    title: str
+    """One line: `NaN in fit, step 212 (epoch 3), forward pass`."""
+    message: str
+    fix: str
+    model: str
+    call: CallKind
+    step: int | None = None
+    epoch: int | None = None
+    phase: Phase | None = None
+    layer_path: str | None = None
+    op_type: str | None = None
+    site: Site | None = None
+    rows: tuple[int, ...] | None = None
+    samples: tuple[int, ...] | None = None
+    columns: tuple[int | str, ...] | None = None
+    replica: int | None = None
+    count: int = 1
+    """In how many steps the fault was seen."""
+    recorded: Step | None = field(default=None, repr=False, compare=False)
+    dump: Dump | None = field(default=None, repr=False, compare=False)
+    """The tensor at fault, one of `recorded.dumps`."""
+    trail: frozenset[int] = field(default=frozenset(), repr=False, compare=False)
+    """The indexes of the dumps that carried the value from there to the harm."""
+    diverged_at: int | None = None
+    """The step at which the loss began to climb, if divergence is the cause."""
+
+    @property
+    def layer(self) -> str | None:
+        return layer_name(self.layer_path)
+
+    @property
+    def file(self) -> str | None:
+        return self.site.file if self.site else None
+
+    @property
+    def line(self) -> int | None:
+        return self.site.line if self.site else None
+
+    def __str__(self) -> str:
+        op = self.op_type
+        if op and self.phase == "backward":
+            op = f"Gradient of {op}"
+        layer = self.layer and f'{"in layer" if op else "Layer"} "{self.layer}"'
+        place = " ".join(filter(None, (op, layer)))
+        source = self.site and f"{self.site}:  {self.site.text}"
+        repeats = f" ({self.count} times)" if self.count > 1 else ""
+        lines = (
+            self.title + repeats,
+            ", ".join(filter(None, (place, source))),
+            self.message,
+            self.fix and f"Fix: {self.fix}",
+        )
+        return "\n".join(filter(None, lines))

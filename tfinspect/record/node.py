@@ -1,0 +1,50 @@
+"""Where an op sits: in the model, in the step, and in the user's source."""
+
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Literal
+
+Phase = Literal["input", "weights", "forward", "loss", "backward", "update", "metric"]
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """A line of the user's code. `cell` is the execution count of its notebook cell."""
+
+    file: str
+    line: int
+    text: str
+    cell: int | None = None
+
+    def __str__(self) -> str:
+        where = PurePath(self.file).name if self.cell is None else f"Cell [{self.cell}]"
+        return f"{where} line {self.line}"
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """One op of a step. Its name is unique there; inside a loop it runs many times."""
+
+    name: str
+    op_type: str
+    phase: Phase
+    layer_path: str | None = None
+    """Layer names from the top model down, joined by slashes: `net/block/dense`."""
+    site: Site | None = None
+    forward_op: str | None = None
+    """For a gradient op, the type of the op it differentiates, whose layer and site it has."""
+    variable: str | None = None
+    """The variable that the op reads or writes. The dump of a write is the new value."""
+    loop: str | None = None
+    """The name of the innermost loop around the op."""
+    replica: int | None = None
+    bookkeeping: bool = False
+    """Constants, shapes and counters: computed from neither the batch nor a weight."""
+
+    @property
+    def layer(self) -> str | None:
+        return layer_name(self.layer_path)
+
+
+def layer_name(path: str | None) -> str | None:
+    return None if path is None else path.rpartition("/")[2]

@@ -1,0 +1,97 @@
+"""A recorded step, and the source that can replay it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from tfinspect.record.call import Call, CallKind
+from tfinspect.record.dump import Dump
+from tfinspect.record.summary import Array
+from tfinspect.record.trace import Harm, Trace
+
+
+class NotKeptError(LookupError):
+    """A value or a snapshot that the run does not hold and cannot recompute."""
+
+
+@dataclass(frozen=True, slots=True)
+class Symptom:
+    """What went wrong in the real step, as opposed to its replay."""
+
+    harms: tuple[Harm, ...] = ()
+    bad_index: bool = False
+    raised: bool = False
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Step:
+    """One batch of one call. It is replayed when its dumps are first looked at."""
+
+    source: Source
+    owner: Call
+    number: int
+    epoch: int | None = None
+    """From 1, as Keras prints it."""
+    symptom: Symptom | None = None
+    order: int = field(default=0, kw_only=True)
+    """Sorts steps of different calls by time."""
+
+    @property
+    def call(self) -> CallKind:
+        return self.owner.kind
+
+    @property
+    def trace(self) -> Trace:
+        return self.source.trace(self)
+
+    @property
+    def dumps(self) -> tuple[Dump, ...]:
+        """Every op output of the step, in order of execution."""
+        return self.trace.dumps
+
+    @property
+    def batch(self) -> Any:
+        """The step's data as NumPy arrays, nested as the model received it."""
+        return self.source.batch(self)
+
+    def __repr__(self) -> str:
+        return f"<Step {self.number} of {self.call}>"
+
+
+class Source(Protocol):
+    """Where a run's record comes from: a watcher, or a saved file."""
+
+    @property
+    def calls(self) -> Sequence[Call]: ...
+
+    @property
+    def steps(self) -> Sequence[Step]:
+        """The recorded steps, in order of time."""
+
+    @property
+    def active(self) -> bool:
+        """Whether a call is running now."""
+
+    def refresh(self) -> None:
+        """Check the steps that ran since the last check, if this thread may."""
+
+    def is_replayed(self, step: Step) -> bool:
+        """Whether `trace` answers without a replay."""
+
+    def trace(self, step: Step) -> Trace:
+        """Raises `NotKeptError` if that takes a replay while another thread runs a call."""
+
+    def tensor(self, dump: Dump) -> Array:
+        """Raises `NotKeptError` if the value is neither kept nor can be recomputed now."""
+
+    def batch(self, step: Step) -> Any: ...
+
+    def can_restore(self, step: Step) -> bool: ...
+
+    def restore(self, step: Step) -> None:
+        """Put back the weights and optimizer state from before the step."""
+
+    def retire(self) -> None:
+        """Give back memory: a newer run has begun. Everything stays readable."""

@@ -1,0 +1,109 @@
+"""What the replay of one step found out."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from tfinspect.record.dump import Dump
+
+Role = Literal["loss", "metric", "prediction", "output", "weight", "optimizer"]
+
+
+@dataclass(frozen=True, slots=True)
+class Harm:
+    """A result or a variable that a step left non-finite."""
+
+    role: Role
+    name: str
+    nan: bool
+    """Whether it holds a NaN, and not only infinities."""
+    dump: int | None = None
+    """Its dump in a replay. `None` in a symptom, which describes the real step."""
+
+    @property
+    def ruins(self) -> bool:
+        return self.role in ("weight", "optimizer")
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    """What the user's own data says about some rows of a batch."""
+
+    samples: tuple[int, ...] | None = None
+    """Positions in the arrays that the user passed."""
+    labels: tuple[str, ...] | None = None
+    """A frame's index labels for those samples, where they differ from the positions."""
+    part: str | None = None
+    """The argument concerned: `x`, `y`, `sample_weight`, `x[1]`, `x["age"]`."""
+    columns: tuple[int | str, ...] | None = None
+    value: float | None = None
+    """The offending value in the first such sample and column."""
+    outlier: bool = False
+    """The value does not reach the op directly, but stands far from the rest of its column."""
+    condition: str | None = None
+    """What `affected` counts, to follow the verb "have": `a 0`, `a negative value`."""
+    affected: int | None = None
+    total: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Birth:
+    """Non-finite elements of an op's output that no input handed to it as they are."""
+
+    dump: int
+    result: float
+    """The value of the first such element: NaN or an infinity."""
+    source: Literal["op", "input", "variable", "constant"] = "op"
+    parents: tuple[int, ...] = ()
+    """For a NaN made out of infinities, the births of those infinities."""
+    count: int = 1
+    element: tuple[int, ...] = ()
+    operands: tuple[float, ...] = ()
+    """For an elementwise op, its inputs at `element`. For a softmax or a reduction, the least
+    and the greatest of the values that went into `element`. Otherwise empty."""
+    rows: tuple[int, ...] | None = None
+    cells: tuple[tuple[int, int], ...] = ()
+    """The (batch tensor, column) pairs that the elements were computed from directly."""
+    evidence: Evidence | None = None
+
+    @property
+    def nan(self) -> bool:
+        return self.result != self.result
+
+
+@dataclass(frozen=True, slots=True)
+class IndexFault:
+    """Indices of one op that lie outside `0 .. bound - 1`."""
+
+    dump: int
+    """The op's output or, where the kernel raised, an empty dump that stands for it."""
+    value: int
+    bound: int
+    count: int
+    rows: tuple[int, ...] | None = None
+    cells: tuple[tuple[int, int], ...] = ()
+    evidence: Evidence | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Trace:
+    """The record of one replayed step."""
+
+    dumps: tuple[Dump, ...]
+    births: tuple[Birth, ...] = ()
+    """In order of execution."""
+    harms: tuple[Harm, ...] = ()
+    index_faults: tuple[IndexFault, ...] = ()
+    rewritten: bool = False
+    """The harm came back only with values from the compiled step: a rewrite changed the sums."""
+    notes: tuple[str, ...] = ()
+    """Sentences on what the record lacks, such as skipped iterations or an op that failed."""
+
+    @cached_property
+    def consumers(self) -> dict[int, list[int]]:
+        readers = defaultdict(list)
+        for dump in self.dumps:
+            for index in dict.fromkeys(dump.input_indexes):
+                readers[index].append(dump.index)
+        return dict(readers)

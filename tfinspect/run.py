@@ -1,0 +1,132 @@
+"""A run: the record, the ignored layers, and the findings that follow from both."""
+
+import threading
+from collections.abc import Hashable
+
+from tfinspect import diagnose
+from tfinspect.record import Call, Finding, NotKeptError, Source, Step
+
+
+class Run:
+    """What one `capture`, `Callback`, `watch` or magic saw."""
+
+    def __init__(self, source: Source, ignore: object = ()) -> None:
+        self.source = source
+        self._ignored = diagnose.ignore_entries(ignore)
+        self._lock = threading.RLock()
+        self._cached: tuple[Hashable, tuple[Finding, ...]] = (None, ())
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Errors first, then in order of time. The first look replays the healthy steps."""
+        for step in self.steps:
+            try:
+                self.source.trace(step)
+            except NotKeptError:
+                continue  # Another thread is training; this step's notices come later.
+        return self.known_findings
+
+    @property
+    def origin(self) -> Finding | None:
+        """The earliest error of kind `non_finite`."""
+        errors = (f for f in self.known_findings if f.severity == "error")
+        return next((f for f in errors if f.kind == "non_finite"), None)
+
+    @property
+    def ignored(self) -> tuple[str, ...]:
+        """The layers whose infinities are intended. Assign to it to re-derive the findings."""
+        return self._ignored
+
+    @ignored.setter
+    def ignored(self, layers: object) -> None:
+        self._ignored = diagnose.ignore_entries(layers)
+        if not self.source.active:
+            diagnose.warn_of_unmatched(self._ignored, self.calls)
+
+    @property
+    def steps(self) -> list[Step]:
+        """The recorded steps, in order of time."""
+        self.source.refresh()
+        return list(self.source.steps)
+
+    def restore(self, step: Step | int | None = None) -> None:
+        """Put back the weights and optimizer state from before a recorded step.
+
+        The default is the origin's step or, after divergence, the last one before it began.
+        """
+        if self.source.active:
+            raise RuntimeError("Cannot restore weights while a watched call is running.")
+        target = self.restore_target() if step is None else self._recorded(step)
+        if target is None:
+            raise ValueError(
+                "This run has no origin to go back to. Pass one of `run.steps` to restore()."
+            )
+        self.source.restore(target)
+
+    def __str__(self) -> str:
+        return diagnose.report(self.findings, self.calls)
+
+    def __repr__(self) -> str:
+        return diagnose.report(self.known_findings, self.calls)
+
+    def _ipython_display_(self) -> None:
+        from tfinspect import inspector
+
+        inspector.show(self)
+
+    # The rest serves the other parts of the package and is not part of the public API.
+
+    @property
+    def calls(self) -> list[Call]:
+        return list(self.source.calls)
+
+    @property
+    def known_findings(self) -> list[Finding]:
+        """The findings that need no further replay. All errors are among them."""
+        steps = [step for step in self.steps if self.source.is_replayed(step)]
+        with self._lock:
+            revision = self.revision
+            if self._cached[0] != revision:
+                found = diagnose.findings(self.calls, steps, self.is_ignored)
+                self._cached = (revision, tuple(found))
+            return list(self._cached[1])
+
+    @property
+    def revision(self) -> Hashable:
+        """Changes whenever anything that the view shows may have changed. Cheap."""
+        source = self.source
+        return (
+            self._ignored,
+            source.active,
+            tuple((step.order, source.is_replayed(step)) for step in source.steps),
+            tuple((c.step_count, c.restored, c.stopped, c.raised) for c in source.calls),
+        )
+
+    def is_ignored(self, layer_path: str | None) -> bool:
+        return diagnose.is_ignored(self._ignored, layer_path)
+
+    def set_ignored(self, layer_path: str, ignored: bool) -> None:
+        """Flip one layer's switch, and leave its siblings as they are."""
+        self._ignored = diagnose.with_switch(self._ignored, self.calls, layer_path, ignored)
+
+    def restore_target(self) -> Step | None:
+        """The step that `restore()` goes back to by default."""
+        origin = self.origin
+        if origin is None or origin.recorded is None:
+            return None
+        return diagnose.step_before(origin, self.steps)
+
+    def _recorded(self, step: Step | int) -> Step:
+        steps = self.steps
+        if isinstance(step, Step):
+            if step not in steps:
+                raise ValueError(f"{step!r} belongs to another run.")
+            return step
+        training = [s for s in steps if s.call in ("fit", "function")] or steps
+        for candidate in reversed(training):
+            if candidate.number == step:
+                return candidate
+        numbers = sorted({candidate.number for candidate in training})
+        raise ValueError(
+            f"Step {step!r} was not recorded; these were: {numbers}. Ask for more with `steps=`."
+        )
