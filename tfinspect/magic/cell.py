@@ -1,0 +1,59 @@
+"""Compiles and runs a magic's code so that its lines are those of the user's cell."""
+
+import ast
+import inspect
+import itertools
+import re
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+from IPython.core.displayhook import DisplayHook
+
+
+@dataclass(frozen=True)
+class Compiled:
+    statements: CodeType
+    last_expression: CodeType | None
+    silenced: bool
+
+    def run(self, global_ns: dict[str, Any], local_ns: Any) -> Any:
+        """Gives back the last value, as a cell does."""
+        __tracebackhide__ = True
+        exec(self.statements, global_ns, local_ns)
+        if self.last_expression is None:
+            return None
+        value = eval(self.last_expression, global_ns, local_ns)
+        return None if self.silenced else value
+
+
+def compile_code(shell: Any, code: str, *, below_magic: bool) -> Compiled:
+    """`below_magic` tells a cell's body from a statement on the magic's own line."""
+    __tracebackhide__ = True
+    cell, line = _caller(shell)
+    # IPython drops leading blank lines, which the user still sees and counts.
+    blank = len(list(itertools.takewhile(lambda text: not text.strip(), code.splitlines())))
+    source = "\n" * (line - 1 + below_magic + blank) + shell.transform_cell(code)
+    # The cache gives tracebacks, AutoGraph and findings the text and the cell's number.
+    file = shell.compile.cache(source, cell)
+    tree = shell.transform_ast(shell.compile.ast_parse(source, filename=file))
+    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+    return Compiled(
+        shell.compile(tree, file, "exec"),
+        last and shell.compile(ast.Expression(last.value), file, "eval"),
+        bool(DisplayHook.semicolon_at_end_of_expression(source)),  # type: ignore[no-untyped-call]
+    )
+
+
+def _caller(shell: Any) -> tuple[int, int]:
+    """The execution count of the cell that holds the magic, and the magic's line in it.
+
+    `shell.execution_count` will not do: IPython's releases differ in when they advance it.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        label = shell.compile.format_code_name(frame.f_code.co_filename)
+        if label and (count := re.search(r"\d+", label[1])):
+            return int(count[0]), frame.f_lineno
+        frame = frame.f_back
+    return shell.execution_count, 1

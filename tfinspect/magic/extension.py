@@ -1,0 +1,149 @@
+"""What each form of the magic does."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import (
+    Magics,
+    line_cell_magic,
+    magics_class,
+    needs_local_scope,
+    no_var_expand,
+)
+
+from tfinspect import history, inspector
+from tfinspect.magic.arguments import Arguments, parse
+from tfinspect.magic.cell import Compiled, compile_code
+
+if TYPE_CHECKING:
+    from tfinspect.watch import Options, Standing
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """What `%load_ext tfinspect` calls."""
+    unload_ipython_extension(shell)
+    shell.register_magics(TfinspectMagics)
+    inspector.connect_sidebar()
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    """Ends `--on`, which nothing could reach once its magic is replaced."""
+    if loaded := shell.magics_manager.registry.get(TfinspectMagics.__name__):
+        loaded.switch_off()
+
+
+@magics_class
+class TfinspectMagics(Magics):
+    shell: Any
+    _standing: Standing | None = None
+
+    @no_var_expand
+    @needs_local_scope
+    @line_cell_magic
+    def tfinspect(self, line: str, cell: str | None = None, local_ns: Any = None) -> Any:
+        """Run code with its Keras calls watched, and show where a NaN was born.
+
+        Usage::
+
+            %%tfinspect [options]            watch the cell
+            %tfinspect [options] STATEMENT   watch one statement
+            %tfinspect                       show the latest run again
+            %tfinspect --on [options]        watch every Keras call; show only errors
+            %tfinspect --off                 stop doing so
+
+        Options::
+
+            --ignore NAMES   layers whose infinities are intended: names, paths or globs
+            --no-stop        let a fit go on after it has ruined its weights
+            --steps NUMBERS  further steps to record, such as 10,200
+            --memory SIZE    budget for kept values, such as 512MiB (the default is 256MiB)
+            --save-to PATH   save the run there when a call ends or raises
+        """
+        __tracebackhide__ = True
+        arguments = parse(line)
+        _check_form(arguments, cell)
+        if arguments.on:
+            self._switch_on(_options(arguments))
+        elif arguments.off:
+            print("tfinspect is off." if self._standing else "tfinspect was not on.")
+            self.switch_off()
+        elif cell is not None or arguments.code:
+            code = compile_code(self.shell, cell or arguments.code, below_magic=cell is not None)
+            return self._watch(code, _options(arguments), local_ns)
+        elif latest := history.last():
+            inspector.show(latest)
+        else:
+            print("There is no run yet. Put %%tfinspect at the top of a cell that fits a model.")
+        return None
+
+    def switch_off(self) -> None:
+        if self._standing is not None:
+            self.shell.events.unregister("post_run_cell", self._end_cell)
+            standing, self._standing = self._standing, None
+            standing.stop()
+
+    def _switch_on(self, options: Options) -> None:
+        from tfinspect.watch import Standing
+
+        self.switch_off()
+        try:
+            standing = Standing(options, inspector.show)
+            standing.start()
+        except RuntimeError as refusal:
+            raise UsageError(str(refusal)) from None
+        self._standing = standing
+        self.shell.events.register("post_run_cell", self._end_cell)
+        print("tfinspect is watching every Keras call in this kernel, until %tfinspect --off.")
+
+    def _end_cell(self, result: object) -> None:
+        if self._standing is not None:
+            self._standing.end_cell()
+
+    def _watch(self, code: Compiled, options: Options, local_ns: Any) -> Any:
+        __tracebackhide__ = True
+        from tfinspect.watch import Session
+
+        earlier = history.last()
+        watching = ExitStack()
+        try:
+            run = watching.enter_context(Session(options, quiet=True))
+        except RuntimeError as refusal:
+            raise UsageError(str(refusal)) from None
+        try:
+            with watching:
+                return code.run(self.shell.user_global_ns, local_ns)
+        finally:
+            # A Callback or a watched function in the code is the inner watcher, and has the run.
+            latest = history.last()
+            inner = latest if not run.calls and latest is not earlier else None
+            inspector.show(inner or run)
+
+
+def _check_form(arguments: Arguments, cell: str | None) -> None:
+    has_code = cell is not None or bool(arguments.code)
+    if arguments.off and (arguments.on or arguments.options):
+        raise UsageError("--off takes no other options.")
+    if (arguments.on or arguments.off) and has_code:
+        raise UsageError("--on and --off take no code. Put them on a %tfinspect line of their own.")
+    if cell is not None and arguments.code:
+        raise UsageError(
+            f"{arguments.code!r} is not an option of %%tfinspect. Code goes on the lines below, "
+            "and commas separate several values: --ignore first,second"
+        )
+    if arguments.options and not (has_code or arguments.on):
+        raise UsageError(
+            "These options need code to watch: add a statement, use %%tfinspect, or add --on. "
+            "To change what the latest run ignores, assign to tfinspect.last().ignored."
+        )
+
+
+def _options(arguments: Arguments) -> Options:
+    from tfinspect.watch import Options
+
+    try:
+        return Options.of(**arguments.options)
+    except (TypeError, ValueError) as error:
+        raise UsageError(str(error)) from None
