@@ -1,10 +1,17 @@
 """A run: the record, the ignored layers, and the findings that follow from both."""
 
+from __future__ import annotations
+
+import functools
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from typing import TYPE_CHECKING
 
 from tfinspect import diagnose
-from tfinspect.record import Call, Finding, NotKeptError, Source, Step
+from tfinspect.record import Call, Dump, Finding, NotKeptError, Source, Step, archive, query
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class Run:
@@ -48,6 +55,36 @@ class Run:
         """The recorded steps, in order of time."""
         self.source.refresh()
         return list(self.source.steps)
+
+    def find(
+        self,
+        predicate: query.Predicate,
+        first_n: int | None = None,
+        exclude_node_names: query.NodeNames | None = None,
+    ) -> list[Dump]:
+        """The dumps for which `predicate(dump, tensor)` holds, in order of execution.
+
+        As in tfdbg, a `first_n` of 0 or less means all, and `exclude_node_names` is a regular
+        expression that is matched from the start of the name. Ignored layers are left out.
+        `tensor` acts as a NumPy array, and its value is fetched only if the predicate uses it.
+        """
+        is_ignored = functools.cache(self.is_ignored)
+        dumps = (d for step in self.steps for d in step.dumps if not is_ignored(d.layer_path))
+        return query.find(dumps, predicate, first_n, exclude_node_names)
+
+    def to_frame(self, dumps: Iterable[Dump] | None = None) -> pd.DataFrame:
+        """A pandas table with a row for each dump and its summary; by default, for all of them."""
+        if dumps is None:
+            dumps = (dump for step in self.steps for dump in step.dumps)
+        return query.to_frame(dumps)
+
+    def save(self, path: archive.PathLike) -> None:
+        """Write the run to one file for `tfinspect.load`. A failed write leaves the old file whole.
+
+        Every summary is saved, and as many values as `memory` allows, nearest the origin first.
+        """
+        errors = (f for f in self.known_findings if f.severity == "error")
+        archive.save(self.source, self._ignored, path, [f.dump for f in errors if f.dump])
 
     def restore(self, step: Step | int | None = None) -> None:
         """Put back the weights and optimizer state from before a recorded step.
@@ -130,3 +167,16 @@ class Run:
         raise ValueError(
             f"Step {step!r} was not recorded; these were: {numbers}. Ask for more with `steps=`."
         )
+
+
+def load(path: archive.PathLike, *, max_bytes: int = archive.MAX_BYTES) -> Run:
+    """Open a saved run. This needs no TensorFlow, and runs no code from the file.
+
+    Raises `ValueError` for a file that is damaged, foreign, of a newer format, or larger than
+    `max_bytes` when unpacked.
+    """
+    from tfinspect import history  # It imports this module.
+
+    run = Run(*archive.load(path, max_bytes))
+    history.add(run)
+    return run
