@@ -1,0 +1,122 @@
+"""Gradients that are far too small or far too large to learn from."""
+
+import math
+from collections.abc import Iterator
+
+from tfinspect.diagnose.health.checkup import Checkup, root_mean_square
+from tfinspect.diagnose.health.precision import loss_scale
+from tfinspect.record import Dump, Finding, Step
+
+VANISHED = 1e-6
+VANISHED_SHARE = 1e-4
+EXPLODED = 1e6
+EXPLODED_GAIN = 1e3
+LOSS_GROWTH = 1e3
+LOSS_FLOOR = 100.0
+LOSS_WINDOW = 3
+
+
+def vanishing_gradient(checkup: Checkup) -> Iterator[Finding]:
+    gradients = _weight_gradients(checkup.latest)
+    if not gradients:
+        return
+    # Only the first layer: deeper ones, such as attention's keys, often start out this quiet.
+    first, strongest = gradients[0], max(gradients, key=_peak)
+    scale = _scale(checkup.latest)
+    least, most = _peak(first) / scale, _peak(strongest) / scale
+    # Exactly 0 comes from a layer that starts at zero on purpose, or from a dead ReLU.
+    if 0 < least < min(VANISHED, VANISHED_SHARE * most):
+        yield checkup.warning(
+            "vanishing_gradient",
+            "Vanishing gradient",
+            first,
+            f"The gradient of its weights is at most {least:.2g}, against {most:.2g} in layer "
+            f'"{strongest.layer}". It fades on the way back, so the early layers barely learn.',
+            "use relu in place of sigmoid or tanh, check the weight initializers, "
+            "or add normalization layers or residual connections.",
+        )
+
+
+def exploding_gradient(checkup: Checkup) -> Iterator[Finding]:
+    if checkup.harmed:
+        return  # It is too late for a warning, and the error tells of the divergence.
+    amplified = [_amplified_gradient(step) for step in checkup.steps]
+    if all(amplified) and (worst := amplified[-1]):
+        yield checkup.warning(
+            "exploding_gradient",
+            "Exploding gradient",
+            worst,
+            f"The gradient of its weights reaches {_peak(worst) / _scale(worst.step):.2g}. "
+            "The layers multiply it many times over on the way back from the loss.",
+            "start from smaller weights, scale the inputs, add normalization layers, "
+            "or give the optimizer a global_clipnorm.",
+        )
+    elif (growth := _loss_growth(checkup)) and (gradients := _weight_gradients(checkup.latest)):
+        yield checkup.warning(
+            "exploding_gradient",
+            "Exploding gradient",
+            max(gradients, key=_peak),
+            f"The loss grew from {growth[0]:.3g} to {growth[1]:.3g} in {checkup.call.step_count} "
+            "steps: the updates overshoot. This layer has the largest gradient.",
+            "lower the learning rate, scale the inputs, or give the optimizer a global_clipnorm.",
+        )
+
+
+def _amplified_gradient(step: Step) -> Dump | None:
+    """Large targets alone make large gradients, so this also asks what the layers add to them."""
+    worst = max(_weight_gradients(step), key=_peak, default=None)
+    if worst is None or _peak(worst) / _scale(step) < EXPLODED:
+        return None
+    from_loss = (
+        _norm(operand)
+        for dump in step.dumps
+        if dump.phase == "backward" and dump.layer_path
+        for operand in dump.inputs
+        if _is_gradient(operand) and not operand.layer_path
+    )
+    return worst if _peak(worst) >= EXPLODED_GAIN * next(from_loss, math.inf) else None
+
+
+def _loss_growth(checkup: Checkup) -> tuple[float, float] | None:
+    losses = checkup.call.losses
+    early, late = losses[:LOSS_WINDOW], losses[-LOSS_WINDOW:]
+    if len(losses) < 2 * LOSS_WINDOW or not all(map(math.isfinite, early + late)):
+        return None
+    grown = min(late) >= max(LOSS_FLOOR, LOSS_GROWTH * max(map(abs, early)))
+    return (early[0], late[-1]) if grown else None
+
+
+def _weight_gradients(step: Step) -> list[Dump]:
+    """The largest gradient that each layer hands to the optimizer, in the forward pass's order."""
+    largest: dict[str, Dump] = {}
+    depths: dict[str | None, int] = {}
+    for dump in step.dumps:
+        if dump.phase == "forward" and not dump.node.bookkeeping and not dump.node.variable:
+            depths.setdefault(dump.layer_path, dump.index)
+        elif dump.layer_path and _is_gradient(dump) and _is_applied(dump):
+            if dump.summary.non_finite:
+                return []  # Loss scaling skips this step.
+            largest[dump.layer_path] = max(largest.get(dump.layer_path, dump), dump, key=_peak)
+    return sorted(largest.values(), key=lambda dump: depths.get(dump.layer_path, dump.index))
+
+
+def _is_gradient(dump: Dump) -> bool:
+    return dump.phase == "backward" and "float" in dump.dtype and not dump.node.bookkeeping
+
+
+def _is_applied(dump: Dump) -> bool:
+    return any(consumer.phase == "update" for consumer in dump.consumers)
+
+
+def _scale(step: Step) -> float:
+    """What loss scaling multiplies every gradient by."""
+    scale = loss_scale(step)
+    return (scale and scale.before) or 1.0
+
+
+def _peak(dump: Dump) -> float:
+    return dump.summary.peak
+
+
+def _norm(dump: Dump) -> float:
+    return root_mean_square(dump.summary) * math.sqrt(dump.summary.size)
