@@ -1,16 +1,22 @@
 """The inspector: answers to the view's requests, the inline widget and the sidebar's link."""
 
+from tfinspect.inspector import kernel, link
 from tfinspect.run import Run
 
 __all__ = ["connect_sidebar", "show"]
 
 
 def show(run: Run) -> None:
-    """Display the run in the current cell."""
-    from IPython.display import display
+    """Display the run in the current cell, or print its verdict where there is no notebook."""
+    if not kernel.has_front_end():
+        print(run)
+        return
+    from tfinspect.inspector import widget  # ipywidgets takes a third of a second to import.
 
-    display({"text/plain": repr(run)}, raw=True)  # type: ignore[no-untyped-call]
+    connect_sidebar()
+    widget.show(run)
 
 
 def connect_sidebar() -> None:
-    """Let JupyterLab's sidebar find this kernel's runs."""
+    """Let JupyterLab's sidebar find this kernel's runs. Does nothing outside a kernel."""
+    link.connect()

@@ -1,0 +1,62 @@
+import type { Message, Request, Requests } from "./protocol";
+
+export const GONE = "The kernel has stopped or restarted. Run the cell again to inspect it.";
+
+type Buffer = ArrayBuffer | ArrayBufferView;
+
+/** Matches replies to requests. The widget and the extension each add a way to send. */
+export abstract class Client {
+  // Every page on the kernel sees every reply, and `crypto.randomUUID` is missing on plain http.
+  private readonly prefix = Math.random().toString(36).slice(2);
+  private count = 0;
+  private readonly pending = new Map<
+    string,
+    { resolve: (result: unknown) => void; reject: (error: unknown) => void }
+  >();
+  private readonly listeners = new Set<() => void>();
+
+  request<M extends keyof Requests>(
+    method: M,
+    params: Requests[M]["params"],
+  ): Promise<Requests[M]["result"]> {
+    const ticket = `${this.prefix}-${this.count++}`;
+    const reply = new Promise((resolve, reject) => {
+      this.pending.set(ticket, { resolve, reject });
+      this.send({ ticket, method, params }).catch(reject);
+    });
+    return reply.finally(() => this.pending.delete(ticket)) as Promise<Requests[M]["result"]>;
+  }
+
+  /** Calls `listener` whenever the answers may have changed. Returns the way to stop. */
+  onChange(listener: () => void): () => void {
+    this.listeners.add(listener);
+    return () => this.listeners.delete(listener);
+  }
+
+  protected abstract send(request: Request): Promise<void>;
+
+  protected receive(message: Message, buffers: Buffer[] = []): void {
+    const waiting = this.pending.get(message.ticket ?? "");
+    if (message.event) {
+      this.changed();
+    } else if (message.error !== undefined) {
+      waiting?.reject(new Error(message.error));
+    } else {
+      waiting?.resolve(buffers[0] ?? message.result);
+    }
+  }
+
+  /** Fails the open requests, whose replies will never come. */
+  protected abandon(reason: string): void {
+    for (const { reject } of this.pending.values()) reject(new Error(reason));
+    this.changed();
+  }
+
+  protected changed(): void {
+    for (const listener of this.listeners) listener();
+  }
+}
+
+export function messageOf(error: unknown): string {
+  return error instanceof Error ? error.message : String(error);
+}

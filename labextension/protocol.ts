@@ -1,0 +1,220 @@
+/** Every request that the view makes. `tfinspect/inspector/protocol.py` answers them. */
+export interface Requests {
+  runs: { params: Record<string, never>; result: RunEntry[] };
+  view: {
+    params: { run: string; todo: Action[]; start: number; count: number; jumps: number | null };
+    result: View;
+  };
+  replay: { params: { run: string; everything: boolean }; result: null };
+  depth: { params: { run: string }; result: Depth | null };
+  values: {
+    params: { run: string; step: number; dump: number; bins: boolean; window: HeatmapWindow };
+    result: { histogram: Histogram | null; heatmap: Heatmap | null };
+  };
+  plotly: { params: Record<string, never>; result: ArrayBuffer | ArrayBufferView };
+}
+
+export type Action =
+  | ({ type: "filter" } & Filter)
+  | { type: "row"; key: string; open?: boolean; choose?: boolean }
+  | { type: "move"; to: number | string }
+  | { type: "parent"; key: string }
+  | { type: "select"; step: number; dump: number }
+  | { type: "step"; step: number }
+  | { type: "finding"; key: string }
+  | { type: "ignore"; layer: string; ignored: boolean }
+  | { type: "restore" };
+
+export interface Request {
+  ticket: string;
+  method: keyof Requests;
+  params: object;
+}
+
+/** A reply carries its request's ticket. An event says that the views should ask again. */
+export interface Message {
+  ticket?: string;
+  result?: unknown;
+  error?: string;
+  event?: "connected" | "changed";
+}
+
+export interface RunEntry {
+  key: string;
+  number: number;
+  model: string | null;
+  active: boolean;
+  error: boolean;
+}
+
+export interface View {
+  verdict: Verdict;
+  timeline: Timeline | null;
+  active: boolean;
+  /** Whether the kernel is running a cell. */
+  busy: boolean;
+  step: number | null;
+  unreplayed: number;
+  filter: Filter;
+  jumps: number;
+  tree: Tree | null;
+  tensor: Tensor | null;
+}
+
+export interface Verdict {
+  status: "error" | "healthy" | "running" | "unknown";
+  title: string;
+  lead: Finding | null;
+  watched: string;
+  outcome: string;
+  others: Finding[];
+  counts: string;
+  warned: boolean;
+  restore: number | null;
+}
+
+export interface Finding {
+  key: string;
+  severity: "error" | "warning" | "notice";
+  title: string;
+  count: number;
+  op: string | null;
+  layer: string | null;
+  path: string | null;
+  source: Source | null;
+  message: string;
+  fix: string;
+  located: boolean;
+  ignorable: boolean;
+}
+
+export interface Source {
+  label: string;
+  text: string;
+  cell: number | null;
+  line: number;
+}
+
+export interface Timeline {
+  length: number;
+  x: number[];
+  y: (number | null)[];
+  log: boolean;
+  steps: { step: number; number: number; label: string; error: boolean; plotted: boolean }[];
+}
+
+export interface Filter {
+  text: string;
+  non_finite: boolean;
+  phases: string[];
+  bookkeeping: boolean;
+}
+
+export interface Tree {
+  total: number;
+  start: number;
+  rows: Row[];
+  cursor: number | null;
+  cursor_row: Row | null;
+  phases: { phase: string; label: string }[];
+  size: number;
+  matches: number;
+  hidden: number;
+  error: string | null;
+  notes: string[];
+}
+
+export interface Row {
+  key: string;
+  kind: "phase" | "layer" | "op" | "iteration";
+  label: string;
+  detail: string;
+  /** An op's tensor name, or a layer's path. */
+  name: string | null;
+  level: number;
+  position: number;
+  siblings: number;
+  open: boolean | null;
+  badges: string[];
+  origin: boolean;
+  trail: boolean;
+  ignored: boolean;
+}
+
+export interface Tensor {
+  dump: number;
+  name: string;
+  op: string;
+  layer: string | null;
+  shape: number[];
+  type: string;
+  statistics: { name: string; value: string; bad: boolean }[];
+  non_finite: boolean;
+  source: Source | null;
+  inputs: Links;
+  consumers: Links;
+  loop: Loop | null;
+  python: string | null;
+}
+
+export interface Links {
+  links: {
+    dump: number;
+    label: string;
+    name: string;
+    badges: string[];
+    ignored: boolean;
+    trail: boolean;
+  }[];
+  more: number;
+}
+
+export interface Loop {
+  label: string;
+  count: number;
+  previous: number | null;
+  next: number | null;
+  first_bad: number | null;
+}
+
+export interface Histogram {
+  counts: number[];
+  labels: string[];
+  ticks: { at: number; text: string }[];
+  special: { label: string; count: number }[];
+}
+
+export interface HeatmapWindow {
+  columns: number;
+  at?: number[];
+  axes?: number[];
+  next_bad?: boolean;
+  whole?: boolean;
+}
+
+export interface Heatmap {
+  rows: number[];
+  columns: number[];
+  shades: (number | null)[][];
+  texts: string[][];
+  at: number[];
+  axes: number[];
+  cell: [number, number];
+  value: string;
+  partial: boolean;
+  whole: boolean;
+  numeric: boolean;
+}
+
+export interface Depth {
+  layers: string[];
+  activations: (DepthPoint | null)[];
+  gradients: (DepthPoint | null)[];
+}
+
+export interface DepthPoint {
+  dump: number;
+  peak: number;
+  bad: boolean;
+  label: string;
+}

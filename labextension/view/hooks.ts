@@ -1,0 +1,75 @@
+import { useEffect, useLayoutEffect, useRef, useState } from "preact/hooks";
+import { messageOf } from "../client";
+
+export interface Answer<T> {
+  /** The latest answer, which stays while the next one is on its way. */
+  value?: T;
+  /** The question that `value` or `error` answers. */
+  question?: string;
+  error?: string;
+  pending: boolean;
+  retry: () => void;
+}
+
+/** Asks whenever `question` changes, one request at a time: those overtaken are never sent. */
+export function useAnswer<T>(question: string | null, ask: () => Promise<T>): Answer<T> {
+  const [state, setState] = useState<{ value?: T; error?: string; question?: string }>({});
+  const asking = useRef(false);
+  const pending = question !== null && question !== state.question;
+  useLayoutEffect(() => {
+    if (!pending || asking.current) return;
+    asking.current = true;
+    const settle = (result: { value?: T; error?: string }) => {
+      asking.current = false;
+      setState({ ...result, question });
+    };
+    ask().then(
+      (value) => settle({ value }),
+      (error: unknown) => settle({ error: messageOf(error) }),
+    );
+  });
+  return { ...state, pending, retry: () => setState({}) };
+}
+
+/** An element's size. It keeps its last one while a notebook holds it out of the page. */
+export function useSize<E extends HTMLElement>() {
+  const ref = useRef<E>(null);
+  const [size, setSize] = useState({ width: 0, height: 0 });
+  useLayoutEffect(() => {
+    const element = ref.current;
+    if (!element) return;
+    const measure = () => {
+      const { clientWidth: width, clientHeight: height } = element;
+      if (width) setSize({ width, height });
+    };
+    const observer = new ResizeObserver(measure);
+    observer.observe(element);
+    measure();
+    return () => observer.disconnect();
+  }, []);
+  return [ref, size] as const;
+}
+
+/** Whether an element is on screen. */
+export function useInSight<E extends HTMLElement>() {
+  const ref = useRef<E>(null);
+  const [inSight, setInSight] = useState(false);
+  useLayoutEffect(() => {
+    const observer = new IntersectionObserver((entries) =>
+      setInSight(entries.at(-1)?.isIntersecting ?? false),
+    );
+    if (ref.current) observer.observe(ref.current);
+    return () => observer.disconnect();
+  }, []);
+  return [ref, inSight] as const;
+}
+
+/** False at first, and true once the component has been shown for so long. */
+export function useElapsed(milliseconds: number): boolean {
+  const [elapsed, setElapsed] = useState(false);
+  useEffect(() => {
+    const timer = setTimeout(() => setElapsed(true), milliseconds);
+    return () => clearTimeout(timer);
+  }, [milliseconds]);
+  return elapsed;
+}

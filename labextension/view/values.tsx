@@ -1,0 +1,68 @@
+import { useRef, useState } from "preact/hooks";
+import type { HeatmapWindow, Histogram as HistogramData, Tensor } from "../protocol";
+import { Heatmap } from "./heatmap";
+import { Histogram } from "./histogram";
+import { useAnswer, useSize } from "./hooks";
+import { useInspection } from "./inspection";
+import { Failure, Waiting } from "./status";
+
+export type Slice = Omit<HeatmapWindow, "columns">;
+
+interface Props {
+  tensor: Tensor;
+  step: number;
+  /** A value that cannot be recomputed during a call is asked for again after it. */
+  active: boolean;
+}
+
+/** The parts of the tensor pane that need the value itself, which may have to be recomputed. */
+export function Values({ tensor, step, active }: Props) {
+  const { host, run } = useInspection();
+  const [ref, { width }] = useSize<HTMLDivElement>();
+  const [chosen, setChosen] = useState<{ of: string; slice: Slice; count: number }>();
+  const binned = useRef<{ of: string; histogram: HistogramData | null }>(undefined);
+
+  const of = `${step} ${tensor.dump}`;
+  const cell = /complex|string/.test(tensor.type) ? 110 : 56;
+  const window = {
+    columns: Math.floor((width - 30) / cell),
+    ...(chosen?.of === of && chosen.slice),
+  };
+  const question = JSON.stringify([of, window, chosen?.count, active]);
+  const answer = useAnswer(width ? question : null, async () => {
+    const bins = binned.current?.of !== of;
+    const values = await host.client.request("values", {
+      run,
+      step,
+      dump: tensor.dump,
+      bins,
+      window,
+    });
+    if (bins) binned.current = { of, histogram: values.histogram };
+    return { of, tensor, histogram: binned.current?.histogram, heatmap: values.heatmap };
+  });
+
+  const { value } = answer;
+  const onSlice = (slice: Slice) => setChosen({ of, slice, count: (chosen?.count ?? 0) + 1 });
+  return (
+    <div
+      ref={ref}
+      class={`tfi-values ${value && value.of !== of ? "tfi-stale" : ""}`}
+      aria-busy={answer.pending}
+    >
+      {answer.pending && (
+        <div class="tfi-corner">
+          <Waiting label="Fetching the value…" />
+        </div>
+      )}
+      {answer.error && <Failure message={answer.error} retry={answer.retry} />}
+      {value?.heatmap === null && <p class="tfi-muted">This tensor is empty.</p>}
+      {value?.heatmap && (
+        <>
+          {value.histogram && <Histogram histogram={value.histogram} />}
+          <Heatmap heatmap={value.heatmap} tensor={value.tensor} onSlice={onSlice} />
+        </>
+      )}
+    </div>
+  );
+}

@@ -1,0 +1,122 @@
+import type { ComponentChildren } from "preact";
+import { useState } from "preact/hooks";
+import type { Finding, Verdict as VerdictData } from "../protocol";
+import { useInspection } from "./inspection";
+import { SourceLink } from "./source";
+
+const MARKS = {
+  error: "✕",
+  healthy: "✓",
+  running: "◌",
+  unknown: "?",
+  warning: "▲",
+  notice: "●",
+};
+
+interface Props {
+  verdict: VerdictData;
+  /** Whether the kernel is there to take a click. */
+  live: boolean;
+  children: ComponentChildren;
+}
+
+export function Verdict({ verdict, live, children }: Props) {
+  const inspection = useInspection();
+  const [chosen, setChosen] = useState<boolean>();
+  const { lead, others, restore } = verdict;
+  const layer = lead?.ignorable ? lead.path : null;
+  // With no error to read first, a warning is the news.
+  const unfolded = chosen ?? (verdict.warned && !lead);
+  return (
+    <section class={`tfi-verdict tfi-${verdict.status}`} role="region" aria-label="Findings">
+      <div class="tfi-title" aria-live="polite">
+        <span aria-hidden="true">{MARKS[verdict.status]} </span>
+        {verdict.title}
+        {lead && <Repeats finding={lead} />}
+      </div>
+      {lead ? <Details finding={lead} live={live} /> : <p>{verdict.watched}</p>}
+      {verdict.outcome && <p class="tfi-muted">{verdict.outcome}</p>}
+      <div class="tfi-actions">
+        {live && restore !== null && (
+          <button class="tfi-button" onClick={() => inspection.act({ type: "restore" })}>
+            Restore weights from before step {restore}
+          </button>
+        )}
+        {live && layer !== null && (
+          <button
+            class="tfi-button"
+            title="Treat this layer's infinities as intended"
+            onClick={() => inspection.act({ type: "ignore", layer, ignored: true })}
+          >
+            Ignore layer {lead?.layer}
+          </button>
+        )}
+        {others.length > 0 && (
+          <button class="tfi-fold" aria-expanded={unfolded} onClick={() => setChosen(!unfolded)}>
+            <span class="tfi-caret" aria-hidden="true" />
+            {verdict.counts}
+          </button>
+        )}
+        {children}
+      </div>
+      {unfolded && others.length > 0 && (
+        <ul class="tfi-others" tabIndex={0} aria-label="Further findings">
+          {others.map((finding) => (
+            <li key={finding.key} class={`tfi-${finding.severity}`}>
+              <div class="tfi-subtitle">
+                <span class="tfi-severity">
+                  <span aria-hidden="true">{MARKS[finding.severity]} </span>
+                  {finding.severity}
+                </span>{" "}
+                {finding.title}
+                <Repeats finding={finding} />
+              </div>
+              <Details finding={finding} live={live} />
+            </li>
+          ))}
+        </ul>
+      )}
+    </section>
+  );
+}
+
+function Repeats({ finding }: { finding: Finding }) {
+  return finding.count > 1 ? <span class="tfi-muted"> ({finding.count} times)</span> : null;
+}
+
+function Details({ finding, live }: { finding: Finding; live: boolean }) {
+  const inspection = useInspection();
+  const { key, op, layer, source } = finding;
+  const link = (content: ComponentChildren) =>
+    live && finding.located ? (
+      <button
+        class="tfi-link"
+        title={`Show in the tree${finding.path ? `: ${finding.path}` : ""}`}
+        onClick={() => inspection.act({ type: "finding", key })}
+      >
+        {content}
+      </button>
+    ) : (
+      content
+    );
+  return (
+    <>
+      {(op ?? layer ?? source) && (
+        <p>
+          {op && (layer ? <b>{op}</b> : link(<b>{op}</b>))}
+          {layer && (op ? " in layer " : "Layer ")}
+          {layer && link(layer)}
+          {source && (op ?? layer) && ", "}
+          {source && <SourceLink source={source} />}
+        </p>
+      )}
+      {source?.text && <pre class="tfi-code">{source.text}</pre>}
+      <p>{finding.message}</p>
+      {finding.fix && (
+        <p>
+          <b>Fix:</b> {finding.fix}
+        </p>
+      )}
+    </>
+  );
+}

@@ -1,0 +1,43 @@
+"""Runs the linters, the type checkers and all tests: `uv run tests/run.py`.
+
+With arguments it runs pytest alone, and passes them on: `uv run tests/run.py tests/browser -x`.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+PYTHON = [sys.executable, "-m"]
+NPM = shutil.which("npm") or "npm"
+
+
+def run(*command: str) -> bool:
+    print("$", *command, flush=True)
+    return subprocess.run(command, cwd=ROOT, check=False).returncode == 0
+
+
+def main(arguments: list[str]) -> int:
+    if not (ROOT / "node_modules").is_dir() and not run(NPM, "ci"):
+        return 1
+    has_browser = os.environ.get("TFINSPECT_CHROMIUM") or shutil.which("chromium")
+    if not has_browser and not run(*PYTHON, "playwright", "install", "chromium"):
+        print("No test browser. Put chromium on PATH, or its path in TFINSPECT_CHROMIUM.")
+    if arguments:
+        return 0 if run(*PYTHON, "pytest", *arguments) else 1
+    checks = {
+        "ruff check": [*PYTHON, "ruff", "check"],
+        "ruff format": [*PYTHON, "ruff", "format", "--check"],
+        "mypy": [*PYTHON, "mypy"],
+        "tsc, eslint and prettier": [NPM, "run", "--silent", "lint"],
+        "pytest": [*PYTHON, "pytest", "-q", "-n", "2", "--dist", "loadgroup", "--durations", "10"],
+    }
+    failed = [name for name, command in checks.items() if not run(*command)]
+    print(f"Failed: {'; '.join(failed)}" if failed else "All checks passed.")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

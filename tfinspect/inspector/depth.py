@@ -1,0 +1,50 @@
+"""The largest activation and gradient of each layer, in order, to show a blow-up at a glance."""
+
+from tfinspect.inspector.outline import Item, Outline
+from tfinspect.inspector.text import Json, badges, number
+from tfinspect.record import Dump
+
+
+def depth(outline: Outline) -> Json:
+    layers = [layer for root in outline.roots if root.phase == "forward" for layer in _leaves(root)]
+    gradients = [outline.groups.get(("backward", layer.path)) for layer in layers]
+    return {
+        "layers": [layer.label for layer in layers],
+        "activations": [_point(layer.dumps) for layer in layers],
+        "gradients": [_point(_dumps_in(group)) if group else None for group in gradients],
+    }
+
+
+def _leaves(group: Item) -> list[Item]:
+    """The innermost layers that do any work."""
+    inner = [leaf for child in group.children if child.kind == "layer" for leaf in _leaves(child)]
+    return inner or ([group] if group.kind == "layer" and group.dumps else [])
+
+
+def _dumps_in(group: Item) -> list[Dump]:
+    """What a layer's gradient ops hand on to other layers, or else all that they compute."""
+    dumps = [d for op in group.children if op.kind == "op" for d in op.dumps if _is_value(d)]
+    if not dumps:
+        return []
+    trace = dumps[0].step.trace
+    inside = {dump.index for dump in dumps}
+    leaving = [d for d in dumps if not inside.issuperset(trace.consumers.get(d.index, ()))]
+    return leaving or dumps
+
+
+def _is_value(dump: Dump) -> bool:
+    return not dump.node.bookkeeping and ("float" in dump.dtype or "complex" in dump.dtype)
+
+
+def _point(dumps: list[Dump]) -> Json | None:
+    if not dumps:
+        return None
+    worst = max(dumps, key=_severity)
+    bad = badges([worst])
+    peak = worst.summary.peak
+    label = ", ".join(bad) or number(peak)
+    return {"dump": worst.index, "peak": peak, "bad": bool(bad), "label": label}
+
+
+def _severity(dump: Dump) -> tuple[bool, bool, float]:
+    return dump.summary.nan > 0, dump.summary.inf > 0, dump.summary.peak

@@ -1,0 +1,70 @@
+"""The distribution of a tensor's values, in a few dozen numbers however large it is."""
+
+from collections import Counter
+
+import numpy as np
+
+from tfinspect.inspector.heatmap import cell_text
+from tfinspect.inspector.text import Json, number
+from tfinspect.record import Array, Summary, as_real, is_numeric
+
+_BINS = 40
+_CHUNK = 1 << 16
+_MOST_STRINGS = 12
+
+
+def histogram(array: Array, summary: Summary) -> Json:
+    """Bars sit at 0, 1, 2 and so on, and `ticks` name some: no value is too large to draw."""
+    if not is_numeric(array):
+        common = Counter(array.reshape(-1).tolist()).most_common(_MOST_STRINGS)
+        return _named([cell_text(value) for value, _ in common], [n for _, n in common], summary)
+    low, high = summary.min, summary.max
+    if low is None or high is None:
+        return _named([], [], summary)
+    if array.dtype.kind == "b":
+        return _named(["False", "True"], [summary.zero, summary.size - summary.zero], summary)
+    if low == high:
+        return _named([number(low)], [summary.size - summary.non_finite], summary)
+    if array.dtype.kind in "iu" and high - low < _BINS:
+        bins = int(high - low) + 1
+        labels = [number(low + offset, 12) for offset in range(bins)]
+        return _named(labels, _count(array, low, high, bins, summary), summary)
+    shares = np.linspace(0, 1, _BINS + 1)
+    edges = (low * (1 - shares) + high * shares).tolist()
+    digits = next((d for d in range(3, 17) if number(low, d) != number(edges[4], d)), 17)
+    names = [number(edge, digits) for edge in edges]
+    return {
+        "counts": _count(array, low, high, _BINS, summary),
+        "labels": [f"{names[n]} to {names[n + 1]}" for n in range(_BINS)],
+        "ticks": [{"at": n - 0.5, "text": names[n]} for n in (0, _BINS // 2, _BINS)],
+        "special": _special(summary),
+    }
+
+
+def _named(labels: list[str], counts: list[int], summary: Summary) -> Json:
+    every = max(1, -(-len(labels) // 6))
+    ticks = [{"at": n, "text": labels[n]} for n in range(0, len(labels), every)]
+    return {"counts": counts, "labels": labels, "ticks": ticks, "special": _special(summary)}
+
+
+def _special(summary: Summary) -> list[Json]:
+    counts = (("−∞", summary.neginf), ("+∞", summary.posinf), ("NaN", summary.nan))
+    return [{"label": label, "count": count} for label, count in counts if count]
+
+
+def _count(array: Array, low: float, high: float, bins: int, summary: Summary) -> list[int]:
+    """Several times faster than `np.histogram`, which also overflows on the widest ranges."""
+    flat = array.reshape(-1)
+    counts = np.zeros(bins + 1, np.int64)
+    unit = max(abs(low), abs(high))
+    scale = bins / (high / unit - low / unit)
+    for start in range(0, flat.size, _CHUNK):
+        chunk = as_real(flat[start : start + _CHUNK])
+        if summary.non_finite and not (finite := np.isfinite(chunk)).all():
+            chunk = chunk[finite]
+        position = np.divide(chunk, unit, dtype=np.float64)
+        position -= low / unit
+        position *= scale
+        counts += np.bincount(position.astype(np.intp), minlength=bins + 1)[: bins + 1]
+    counts[bins - 1] += counts[bins]  # The maximum belongs to the last bin.
+    return [int(count) for count in counts[:bins]]

@@ -1,0 +1,67 @@
+"""The IPython kernel: whether there is one, and whether it is running a cell."""
+
+import asyncio
+import contextlib
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+_lock = threading.Lock()
+_cell: dict[str, Any] | None = None
+"""The request that started the running cell."""
+
+
+def shell() -> Any:
+    """The IPython shell, or `None`. Does not import IPython into a plain script."""
+    module = sys.modules.get("IPython")
+    return module and module.get_ipython()
+
+
+def has_front_end() -> bool:
+    return getattr(shell(), "kernel", None) is not None
+
+
+def track_cells(after_each: Callable[[], None]) -> None:
+    """Keep note of the running cell, starting with the one that calls this."""
+
+    def begin(_: object = None) -> None:
+        global _cell
+        if _on_main_thread():
+            _cell = shell().kernel.get_parent()
+
+    def end(_: object) -> None:
+        global _cell
+        if _on_main_thread():
+            with _lock:
+                _cell = None
+            after_each()
+
+    shell().events.register("pre_run_cell", begin)
+    shell().events.register("post_run_cell", end)
+    if shell().kernel.get_parent().get("msg_type") == "execute_request":
+        begin()
+
+
+def cell_runs_elsewhere() -> bool:
+    return _cell is not None and not _on_main_thread()
+
+
+def stay_busy() -> None:
+    """A subshell reports "idle" after each message, which would hide the running cell."""
+
+    def publish() -> None:
+        # The lock keeps this ahead of the cell's own "idle", which has to be the last word.
+        with _lock:
+            if _cell is not None:
+                kernel = shell().kernel
+                status = {"execution_state": "busy"}
+                kernel.session.send(kernel.iopub_socket, "status", status, parent=_cell)
+
+    if cell_runs_elsewhere():
+        with contextlib.suppress(RuntimeError):  # This thread has no event loop: no subshell.
+            asyncio.get_running_loop().call_soon(publish)
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

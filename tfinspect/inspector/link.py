@@ -1,0 +1,90 @@
+"""The kernel's end of the link to the JupyterLab extension. `labextension/link.ts` is the other."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from tfinspect import history
+from tfinspect.inspector import kernel, protocol, registry
+from tfinspect.inspector.text import Json
+
+_TARGET = "tfinspect"
+_POLL_SECONDS = 0.5
+
+_lock = threading.RLock()
+_listeners: list[Callable[[], None]] = []
+_announced: Hashable = None
+_heard = True
+"""Whether a view has asked for anything since the last announcement."""
+
+
+def connect() -> None:
+    with _lock:
+        if _listeners or not kernel.has_front_end():
+            return
+        # The kernel hands a comm's messages to the shell that last sent on it, so each has one use.
+        _serve(_open("subshell"))
+        _serve(_open("shell"))
+        events = _open("events")
+        _listeners.append(lambda: events.send({"event": "changed"}))
+    kernel.track_cells(after_each=announce)
+    history.listen(lambda run: announce())
+    threading.Thread(target=_poll, name="tfinspect-inspector", daemon=True).start()
+    events.send({"event": "connected"})
+
+
+def listen(listener: Callable[[], None]) -> None:
+    """Call `listener`, on any thread, when the views should ask again."""
+    with _lock:
+        if listener not in _listeners:
+            _listeners.append(listener)
+
+
+def respond(request: Json, send: Callable[[Json, list[bytes]], None]) -> None:
+    global _heard
+    _heard = True
+    send(*protocol.answer(request))
+    if request.get("method") == "replay" or request.get("params", {}).get("todo"):
+        announce()
+    kernel.stay_busy()
+
+
+def announce(only_if_heard: bool = False) -> None:
+    """Tell the views if anything changed. It runs amid the user's code, so it never raises."""
+    global _announced, _heard
+    with contextlib.suppress(Exception):
+        inspections = registry.prune()
+        state = (tuple(history.recent()), tuple(i.revision for i in inspections.values()))
+        with _lock:
+            if state == _announced or (only_if_heard and not _heard):
+                return
+            _announced, _heard = state, False
+        for listener in tuple(_listeners):
+            listener()
+
+
+def _poll() -> None:
+    """Training is never asked to report. With no view open, nothing is sent either."""
+    while True:
+        time.sleep(_POLL_SECONDS)
+        announce(only_if_heard=True)
+
+
+def _open(name: str) -> Any:
+    """A comm with a fixed id and no `comm_open`, which a reloaded page can find again."""
+    import comm
+
+    opened = comm.create_comm(target_name=_TARGET, comm_id=f"{_TARGET}.{name}", primary=False)
+    comm.get_comm_manager().register_comm(opened)
+    return opened
+
+
+def _serve(opened: Any) -> None:
+    def handle(message: Json) -> None:
+        respond(message["content"]["data"], lambda reply, data: opened.send(reply, buffers=data))
+
+    # `on_msg` would fire IPython's post_execute hooks, and one of those shows and closes the
+    # Matplotlib figures that a running cell is still drawing.
+    opened.handle_msg = handle

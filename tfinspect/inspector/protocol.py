@@ -1,0 +1,89 @@
+"""The view's requests and their answers. `labextension/protocol.ts` has the types."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tfinspect import history
+from tfinspect.inspector import actions, registry
+from tfinspect.inspector.depth import depth
+from tfinspect.inspector.heatmap import heatmap
+from tfinspect.inspector.histogram import histogram
+from tfinspect.inspector.text import Json
+from tfinspect.inspector.view import view
+from tfinspect.record import NotKeptError
+
+STATIC = Path(__file__).parent / "static"
+
+
+def answer(request: Json) -> tuple[Json, list[bytes]]:
+    """A reply and its binary buffers. Every request gets one, even if it fails."""
+    reply: Json = {"ticket": request.get("ticket")}
+    try:
+        result = _METHODS[request["method"]](**request["params"])
+    except KeyboardInterrupt:
+        return {**reply, "error": "Interrupted."}, []
+    except (NotKeptError, registry.GoneError, RuntimeError) as error:
+        return {**reply, "error": str(error)}, []
+    except Exception as error:
+        return {**reply, "error": f"{type(error).__name__}: {error}"}, []
+    if isinstance(result, bytes):
+        return reply, [result]
+    return {**reply, "result": result}, []
+
+
+def _runs() -> list[Json]:
+    return [
+        {
+            "key": registry.of(run).key,
+            "number": number,
+            "model": next((call.model for call in run.calls), None),
+            "active": run.source.active,
+            "error": any(finding.severity == "error" for finding in run.known_findings),
+        }
+        for number, run in history.recent().items()
+    ]
+
+
+def _view(run: str, todo: list[Json], start: int, count: int, jumps: int | None) -> Json:
+    inspection = registry.by_key(run)
+    with inspection.lock:
+        for action in todo:
+            inspection.catch_up()
+            actions.perform(inspection, action)
+        return view(inspection, start, count, jumps)
+
+
+def _replay(run: str, everything: bool) -> None:
+    """This can take seconds, so it leaves the inspection unlocked."""
+    inspection = registry.by_key(run)
+    for step in inspection.run.steps if everything else filter(None, [inspection.step]):
+        inspection.run.source.trace(step)
+
+
+def _depth(run: str) -> Json | None:
+    tree = registry.by_key(run).tree
+    return depth(tree.outline) if tree else None
+
+
+def _values(run: str, step: int, dump: int, bins: bool, window: Json) -> Json:
+    chosen = actions.dump_at(registry.by_key(run), step, dump)
+    array = chosen.get_tensor()
+    return {
+        "histogram": histogram(array, chosen.summary) if bins else None,
+        "heatmap": heatmap(array, chosen.summary, **window),
+    }
+
+
+def _plotly() -> bytes:
+    return (STATIC / "plotly.js").read_bytes()
+
+
+_METHODS: dict[str, Callable[..., Any]] = {
+    "runs": _runs,
+    "view": _view,
+    "replay": _replay,
+    "depth": _depth,
+    "values": _values,
+    "plotly": _plotly,
+}

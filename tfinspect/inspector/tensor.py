@@ -1,0 +1,121 @@
+"""What is known about the selected dump without fetching its value."""
+
+import sys
+
+from tfinspect import history
+from tfinspect.inspector import kernel, text
+from tfinspect.inspector.outline import Outline
+from tfinspect.inspector.text import Json
+from tfinspect.inspector.verdict import source
+from tfinspect.record import Dump
+from tfinspect.run import Run
+
+_MOST_LINKS = 12
+
+
+def tensor(run: Run, outline: Outline, dump: Dump, trail: frozenset[int]) -> Json:
+    siblings = outline.item_of[dump.index].dumps
+    position = siblings.index(dump)
+    return {
+        "dump": dump.index,
+        "name": dump.tensor_name,
+        "op": dump.op_type,
+        "layer": dump.layer_path,
+        "shape": dump.shape,
+        "type": f"{text.shape(dump.shape)} {dump.dtype}",
+        "statistics": _statistics(dump),
+        "non_finite": dump.summary.non_finite > 0,
+        "source": source(dump.node.site),
+        "inputs": _links(run, dump.inputs, trail),
+        # The way to the harm comes first, so that it is never among those left out.
+        "consumers": _links(run, sorted(dump.consumers, key=lambda d: d.index not in trail), trail),
+        "loop": _loop(siblings, position) if len(siblings) > 1 else None,
+        "python": _expression(run, dump),
+    }
+
+
+def _statistics(dump: Dump) -> list[Json]:
+    summary = dump.summary
+    if dump.dtype == "string" or summary.size == 0:
+        return [{"name": "elements", "value": f"{summary.size:,}", "bad": False}]
+
+    def share(name: str, count: int) -> Json:
+        percent = 100 * count / summary.size
+        shown = "<0.1" if percent < 0.1 else ">99.9" if 99.9 < percent < 100 else f"{percent:.3g}"
+        value = f"{count:,} ({shown}%)" if count else "0"
+        return {"name": name, "value": value, "bad": count > 0 and name != "zero"}
+
+    counts = [share("NaN", summary.nan)]
+    if summary.inf:
+        signed = (("+∞", summary.posinf), ("−∞", summary.neginf))
+        counts += [share(name, count) for name, count in signed if count]
+    else:
+        counts.append(share("±∞", 0))
+    moments = {"min": summary.min, "max": summary.max, "mean": summary.mean, "std": summary.std}
+    of = " |z|" if "complex" in dump.dtype else ""
+    return [
+        *counts,
+        share("zero", summary.zero),
+        *({"name": k + of, "value": text.number(v), "bad": False} for k, v in moments.items()),
+    ]
+
+
+def _links(run: Run, dumps: tuple[Dump, ...] | list[Dump], trail: frozenset[int]) -> Json:
+    distinct = list(dict.fromkeys(dumps))
+    return {
+        "links": [
+            {
+                "dump": dump.index,
+                "label": _link_label(dump),
+                "name": dump.tensor_name,
+                "badges": text.badges([dump]),
+                "ignored": run.is_ignored(dump.layer_path),
+                "trail": dump.index in trail,
+            }
+            for dump in distinct[:_MOST_LINKS]
+        ],
+        "more": max(0, len(distinct) - _MOST_LINKS),
+    }
+
+
+def _link_label(dump: Dump) -> str:
+    node = dump.node
+    if node.variable:
+        return node.variable
+    if node.bookkeeping and dump.summary.size == 1 and dump.summary.min is not None:
+        return f"{node.op_type} {text.number(dump.summary.min)}"
+    label = text.op_label(dump)
+    label = f"{node.layer}/{label}" if node.layer else label
+    label += f":{dump.output_slot}" if dump.output_slot else ""
+    if node.forward_op:
+        return f"{label} (gradient of {node.forward_op})"
+    return label if node.layer or node.phase in ("input", "forward") else f"{label} ({node.phase})"
+
+
+def _loop(dumps: list[Dump], position: int) -> Json:
+    bad = next((dump.index for dump in dumps if dump.summary.non_finite), None)
+    counts = dumps[position].iterations or (position,)
+    return {
+        "label": ", ".join(map(str, counts)),
+        "count": len(dumps),
+        "previous": dumps[position - 1].index if position else None,
+        "next": dumps[position + 1].index if position + 1 < len(dumps) else None,
+        "first_bad": None if bad == dumps[position].index else bad,
+    }
+
+
+def _expression(run: Run, dump: Dump) -> str | None:
+    """Python that gives the value in the user's namespace, whatever they have imported."""
+    shell = kernel.shell()
+    names = {k: v for k, v in dict(shell.user_ns).items() if k[0] != "_"} if shell else {}
+    package = sys.modules["tfinspect"]
+    module = next((k for k, v in names.items() if v is package), '__import__("tfinspect")')
+    numbers = [number for number, recent in history.recent().items() if recent is run]
+    start = next((name for name, value in names.items() if value is run), None)
+    if start is None and numbers:
+        # Not `last()`, which would quietly mean another run after the next fit.
+        start = f"{module}.history.recent()[{numbers[0]}]"
+    steps = run.steps
+    if start is None or dump.step not in steps:
+        return None
+    return f"{start}.steps[{steps.index(dump.step)}].dumps[{dump.index}].get_tensor()"

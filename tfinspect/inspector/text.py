@@ -1,0 +1,69 @@
+"""Numbers, shapes and counts as the view prints them. JSON has no NaN, so they travel as text."""
+
+import math
+from typing import Any
+
+from tfinspect.record import Dump, Phase
+
+Json = dict[str, Any]
+
+PHASES: dict[Phase, str] = {
+    "input": "Inputs",
+    "weights": "Weights",
+    "forward": "Forward",
+    "loss": "Loss",
+    "backward": "Backward",
+    "update": "Update",
+    "metric": "Metrics",
+}
+_SHORT_TYPES = (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c"))
+
+
+def number(value: float | None, digits: int = 3) -> str:
+    if value is None:
+        return "–"
+    if math.isnan(value):
+        return "NaN"
+    if math.isinf(value):
+        return "+∞" if value > 0 else "−∞"
+    whole = value == int(value) and abs(value) < 1e6
+    printed = str(int(value)) if whole else f"{value:.{digits}g}"
+    return printed.replace("e+0", "e").replace("e+", "e").replace("e-0", "e-").replace("-", "−")
+
+
+def shape(dimensions: tuple[int, ...]) -> str:
+    return "×".join(map(str, dimensions)) or "scalar"
+
+
+def short_type(dtype: str) -> str:
+    for long, short in _SHORT_TYPES:
+        if dtype.startswith(long):
+            return short + dtype.removeprefix(long)
+    return dtype
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def badges(dumps: list[Dump]) -> list[str]:
+    """How many of each non-finite value the dumps hold between them."""
+    counts = (
+        ("NaN", sum(dump.summary.nan for dump in dumps)),
+        ("+∞", sum(dump.summary.posinf for dump in dumps)),
+        ("−∞", sum(dump.summary.neginf for dump in dumps)),
+    )
+    return [f"{label} {_count(count)}" for label, count in counts if count]
+
+
+def op_label(dump: Dump) -> str:
+    """Batch tensors and ruined weights go by their own names, and ops by their type."""
+    if dump.phase in ("input", "weights") and not dump.input_indexes:
+        return dump.node.variable or dump.node_name
+    return dump.op_type
+
+
+def _count(count: int) -> str:
+    if count >= 1_000_000:
+        return f"{count / 1e6:.1f}M"
+    return f"{count // 1000}k" if count >= 10_000 else str(count)

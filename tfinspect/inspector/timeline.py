@@ -1,0 +1,65 @@
+"""The loss by step, and the recorded steps to pick from."""
+
+import math
+
+import numpy as np
+
+from tfinspect.inspector.text import Json
+from tfinspect.record import Call, Step
+from tfinspect.run import Run
+
+_BUCKETS = 300
+
+
+def timeline(run: Run, current: Step | None) -> Json | None:
+    """The curve is that of the current step's call, or of the call that is running."""
+    calls = [call for call in run.calls if not call.validation] or run.calls
+    if not calls:
+        return None
+    call = calls[-1] if current is None else current.owner
+    failed = {f.recorded for f in run.known_findings if f.severity == "error"}
+    names = _call_names(run.calls)
+    return {
+        "length": call.step_count,
+        **_curve(call),
+        "steps": [
+            {
+                "step": step.order,
+                "number": step.number,
+                "label": f"{names.get(step.owner, step.call)} step {step.number}",
+                "error": step in failed,
+                "plotted": step.owner is call,
+            }
+            for step in run.steps
+        ],
+    }
+
+
+def _call_names(calls: list[Call]) -> dict[Call, str]:
+    kinds = ["validation" if call.validation else call.kind for call in calls]
+    seen: dict[str, int] = {}
+    names = {}
+    for call, kind in zip(calls, kinds, strict=True):
+        seen[kind] = seen.get(kind, 0) + 1
+        names[call] = f"{kind} {seen[kind]}," if kinds.count(kind) > 1 else kind
+    return names
+
+
+def _curve(call: Call) -> Json:
+    # Sliced first: the training thread cannot append to an array whose buffer is lent out.
+    losses = np.frombuffer(call.losses[:], np.float32)
+    finite = np.isfinite(losses)
+    steps = np.arange(losses.size)
+    if losses.size > 2 * _BUCKETS:
+        # Each bucket's extremes, so that a spike of one step stays in the picture.
+        width = math.ceil(losses.size / _BUCKETS)
+        grid = np.minimum(np.arange(_BUCKETS * width), losses.size - 1).reshape(_BUCKETS, width)
+        lowest = np.where(finite, losses, np.inf)[grid].argmin(axis=1)
+        highest = np.where(finite, losses, -np.inf)[grid].argmax(axis=1)
+        steps = np.unique(np.take_along_axis(grid, np.stack([lowest, highest], axis=1), axis=1))
+    good = losses[finite]
+    return {
+        "x": steps.tolist(),
+        "y": [float(f"{y:.5g}") if math.isfinite(y) else None for y in losses[steps].tolist()],
+        "log": bool(good.size and good.min() > 0 and float(good.max()) > 1e3 * float(good.min())),
+    }

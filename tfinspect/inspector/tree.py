@@ -1,0 +1,203 @@
+"""The tree of one step as a list of rows: what is filtered, unfolded, selected and marked."""
+
+from collections.abc import Callable
+
+from tfinspect.inspector import filter as filtering
+from tfinspect.inspector import text
+from tfinspect.inspector.filter import Filter, Matches
+from tfinspect.inspector.outline import Item, Outline
+from tfinspect.inspector.text import Json
+from tfinspect.record import Dump, Finding
+
+
+class Tree:
+    def __init__(self, outline: Outline) -> None:
+        self.outline = outline
+        self.cursor: Item | None = None
+        self.selected: Dump | None = None
+        self._filter = Filter()
+        self._origin: Dump | None = None
+        self.trail: frozenset[int] = frozenset()
+        self._on_trail: set[Item] = set()
+        # Folds made during a search are kept apart, so that clearing it brings the old ones back.
+        self._open: set[Item] = set()
+        self._flipped_in_search: set[Item] = set()
+        self._pinned: set[Item] = set()
+        self._matches: Matches | None = None
+        self._rows: list[Item] | None = None
+
+    @property
+    def matches(self) -> Matches:
+        if self._matches is None:
+            self._matches = filtering.apply(
+                self._filter, self.outline, self._on_trail | self._pinned
+            )
+        return self._matches
+
+    @property
+    def rows(self) -> list[Item]:
+        if self._rows is None:
+            self._rows = []
+            self._flatten(self.outline.roots, self._rows)
+        return self._rows
+
+    def set_filter(self, wanted: Filter) -> None:
+        if wanted != self._filter:
+            self._filter, self._matches, self._rows = wanted, None, None
+            self._flipped_in_search = set()
+            self._open.update(r for r in self.outline.roots if r.phase in wanted.phases)
+            if self.cursor is not None:
+                self._open.update(list(self.cursor.lineage())[1:])
+
+    def mark(self, finding: Finding | None) -> None:
+        """Highlight a finding's origin, and the path from there to the harm."""
+        origin, trail = (finding.dump, finding.trail) if finding else (None, frozenset[int]())
+        if origin is self._origin and trail == self.trail:
+            return
+        self._origin, self.trail = origin, trail
+        ops = {self.outline.item_of[i] for i in trail | ({origin.index} if origin else set())}
+        self._on_trail = {item for op in ops for item in op.lineage()}
+        self._matches = self._rows = None
+
+    def fold(self, item: Item, opened: bool) -> None:
+        if self._is_open(item) != opened:
+            flipped = self._flipped_in_search if self._filter.unfolds else self._open
+            flipped ^= {item}
+            self._rows = None
+
+    def choose(self, item: Item) -> None:
+        """Move the cursor to a row, and select the dump that stands for it."""
+        self.cursor = item
+        if item.kind != "phase" and item.dumps:
+            self.selected = self._representative(item)
+
+    def reveal(self, dump: Dump) -> bool:
+        """Select a dump and unfold the way to it. False if the filter hides it."""
+        op = self.outline.item_of[dump.index]
+        self.selected = dump
+        self.cursor = op.iterations()[op.dumps.index(dump)] if self._shows_loop(op) else op
+        if dump.node.bookkeeping:
+            self._pinned, self._matches, self._rows = {op}, None, None
+        for group in list(op.lineage())[1:]:
+            self.fold(group, True)
+        return op in self.matches.items
+
+    def position(self) -> int | None:
+        """The cursor's row, or that of the group it is folded into."""
+        for item in self.cursor.lineage() if self.cursor else ():
+            if item in self.rows:
+                return self.rows.index(item)
+        return None
+
+    def find(self, key: str) -> Item | None:
+        return next((item for item in self.rows if item.key == key), None)
+
+    def describe(self, start: int, stop: int, is_ignored: Callable[[str], bool]) -> list[Json]:
+        places: dict[Item | None, dict[Item, int]] = {}
+        described = []
+        for item in self.rows[start:stop]:
+            if item.parent not in places:
+                siblings = self._children(item.parent) if item.parent else self._roots()
+                places[item.parent] = {sibling: n for n, sibling in enumerate(siblings, 1)}
+            place = places[item.parent]
+            origin = self._origin is not None and self._origin in item.dumps
+            described.append(
+                {
+                    "key": item.key,
+                    "kind": item.kind,
+                    "label": item.label,
+                    "detail": self._detail(item),
+                    "name": item.dumps[0].tensor_name if item.kind == "op" else item.path,
+                    "level": len(list(item.lineage())),
+                    "position": place[item],
+                    "siblings": len(place),
+                    "open": self._is_open(item) if self._can_open(item) else None,
+                    "badges": _badges(item),
+                    "origin": origin and item.kind in ("op", "iteration"),
+                    "trail": self._carries(item),
+                    "ignored": item.path is not None and is_ignored(item.path),
+                }
+            )
+        return described
+
+    def _flatten(self, items: list[Item], rows: list[Item]) -> None:
+        shown = self.matches.items
+        for item in items:
+            if item in shown:
+                rows.append(item)
+                if item.kind != "op":
+                    if self._is_open(item):
+                        self._flatten(item.children, rows)
+                elif len(item.dumps) > 1 and self._is_open(item):
+                    rows.extend(self._children(item))
+
+    def _roots(self) -> list[Item]:
+        return [root for root in self.outline.roots if root in self.matches.items]
+
+    def _children(self, item: Item) -> list[Item]:
+        if item.kind == "op":
+            return [i for i in item.iterations() if i.nan or i.inf or not self._filter.non_finite]
+        shown = self.matches.items
+        return [child for child in item.children if child in shown]
+
+    def _can_open(self, item: Item) -> bool:
+        if item.kind == "op":
+            return len(item.dumps) > 1
+        return any(child in self.matches.items for child in item.children)
+
+    def _is_open(self, item: Item) -> bool:
+        if self._filter.unfolds:
+            return (item.kind != "op") != (item in self._flipped_in_search)
+        return item in self._open
+
+    def _shows_loop(self, op: Item) -> bool:
+        return len(op.dumps) > 1 and self._is_open(op)
+
+    def _carries(self, item: Item) -> bool:
+        if item.kind == "iteration":
+            return item.dumps[0].index in self.trail
+        return item in self._on_trail
+
+    def _representative(self, item: Item) -> Dump:
+        """Of a folded loop's dumps: the origin, the iteration in view, or the first bad one."""
+        now = self.selected
+        tests: tuple[Callable[[Dump], bool], ...] = (
+            lambda d: d is now,
+            lambda d: d is self._origin,
+            lambda d: bool(now and (d.node.loop, d.iterations) == (now.node.loop, now.iterations)),
+            lambda d: d.summary.non_finite > 0,
+        )
+        return next((dump for test in tests for dump in item.dumps if test(dump)), item.dumps[0])
+
+    def _detail(self, item: Item) -> str:
+        if item.kind == "phase":
+            ruined = sum(harm.role == "weight" for harm in self.outline.trace.harms)
+            if item.phase == "update" and ruined:
+                return f"{text.plural(ruined, 'weight')} ruined"
+            return text.plural(item.ops, "tensor" if item.phase in ("input", "weights") else "op")
+        if item.kind == "layer":
+            forward = item.phase == "forward" and item.dumps
+            size = text.shape(item.dumps[0].shape) if forward else text.plural(item.ops, "op")
+            return " · ".join(
+                filter(None, (self.outline.step.owner.layers.get(item.path or ""), size))
+            )
+        dump = item.dumps[0]
+        parts = [f"{text.shape(dump.shape)} {text.short_type(dump.dtype)}"]
+        if item.kind == "op":
+            node = dump.node
+            parts += [
+                text.plural(len(item.dumps), "iteration") if len(item.dumps) > 1 else "",
+                node.variable if node.variable and node.variable != item.label else "",
+                f"gradient of {node.forward_op}" if node.forward_op else "",
+                "" if node.replica is None else f"replica {node.replica}",
+            ]
+        return " · ".join(filter(None, parts))
+
+
+def _badges(item: Item) -> list[str]:
+    """An op has its counts and a layer those of its output. Other groups say what is inside."""
+    counted = item.kind in ("op", "iteration") or (item.kind, item.phase) == ("layer", "forward")
+    badges = text.badges(item.dumps) if counted else []
+    if item.nan and not (badges and badges[0].startswith("NaN")):
+        return ["NaN", *badges]
+    return badges or (["∞"] if item.inf else [])

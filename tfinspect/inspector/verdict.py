@@ -1,0 +1,125 @@
+"""The findings, for the view and as the plain HTML that stays in a saved notebook."""
+
+from collections import Counter
+from html import escape
+
+from tfinspect import diagnose
+from tfinspect.inspector.text import Json, plural
+from tfinspect.record import Finding, Site
+from tfinspect.run import Run
+
+_MOST_FINDINGS = 50
+_COLOURS = {"error": "#d32f2f", "healthy": "#388e3c"}
+
+
+def verdict(run: Run) -> Json:
+    """Never replays, so it is ready at once."""
+    findings, calls = run.known_findings, run.calls
+    lead = run.origin or next((f for f in findings if f.severity == "error"), None)
+    others = [finding for finding in findings if finding is not lead]
+    counts = Counter(finding.severity for finding in others)
+    status, title = _headline(run, lead)
+    outcomes = dict.fromkeys(filter(None, map(diagnose.outcome, calls)))
+    return {
+        "status": status,
+        "title": title,
+        "lead": lead and _describe(lead, run),
+        "watched": diagnose.watched(calls),
+        "outcome": " ".join(list(outcomes)[-3:]),
+        "others": [_describe(finding, run) for finding in others[:_MOST_FINDINGS]],
+        "counts": ", ".join(
+            plural(count, "more error" if severity == "error" else severity)
+            for severity, count in counts.items()
+        ),
+        "warned": "warning" in counts or "error" in counts,
+        "restore": _restorable(run),
+    }
+
+
+def finding_key(finding: Finding) -> str:
+    step = finding.recorded.order if finding.recorded else ""
+    dump = finding.dump.index if finding.dump else ""
+    return f"{finding.kind} {step} {dump} {finding.layer_path} {finding.site} {finding.title}"
+
+
+def source(site: Site | None) -> Json | None:
+    if site is None:
+        return None
+    return {"label": str(site), "text": site.text, "cell": site.cell, "line": site.line}
+
+
+def saved_html(described: Json, name: str, note: str) -> str:
+    """Inline styles only: JupyterLab strips style sheets from a notebook it does not trust."""
+    lead = described["lead"]
+    colour = _COLOURS.get(described["status"], "#757575")
+    parts = [f'<div style="font-weight:bold;color:{colour}">{escape(described["title"])}</div>']
+    parts += _html_lines(lead) if lead else [_line(described["watched"])]
+    parts.append(_line(described["outcome"]))
+    if described["others"]:
+        others = (
+            f"<div><b>{escape(other['title'])}</b></div>{''.join(_html_lines(other))}"
+            for other in described["others"][:10]
+        )
+        summary = f"<summary>{escape(described['counts'])}</summary>"
+        parts.append(f"<details>{summary}{'<br>'.join(others)}</details>")
+    parts.append(f'<div style="font-size:smaller"><i>{escape(note)}</i></div>')
+    style = f"border-left:4px solid {colour};padding:8px 14px;line-height:1.7"
+    return (
+        f'<section class="tfinspect-saved {name} tex2jax_ignore mathjax_ignore" role="region" '
+        f'aria-label="Findings" style="{style}">{"".join(parts)}</section>'
+    )
+
+
+def _headline(run: Run, lead: Finding | None) -> tuple[str, str]:
+    calls = run.calls
+    if lead is not None:
+        return "error", lead.title
+    if run.source.active:
+        return "running", "Watching: no error so far"
+    if not any(call.step_count for call in calls):
+        return "unknown", "Nothing was watched"
+    if any(call.unwatched or call.raised for call in calls):
+        return "unknown", "No error in the steps that were watched"
+    return "healthy", "No errors found"
+
+
+def _describe(finding: Finding, run: Run) -> Json:
+    op = finding.op_type
+    path = finding.layer_path
+    return {
+        "key": finding_key(finding),
+        "severity": finding.severity,
+        "title": finding.title,
+        "count": finding.count,
+        "op": f"Gradient of {op}" if op and finding.phase == "backward" else op,
+        "layer": finding.layer,
+        "path": path,
+        "source": source(finding.site),
+        "message": finding.message,
+        "fix": finding.fix,
+        "located": finding.dump is not None,
+        "ignorable": path is not None and finding.kind == "non_finite" and not run.is_ignored(path),
+    }
+
+
+def _restorable(run: Run) -> int | None:
+    step = run.restore_target()
+    if step is None or step.call not in ("fit", "function") or run.source.active:
+        return None
+    return step.number if run.source.can_restore(step) else None
+
+
+def _html_lines(finding: Json) -> list[str]:
+    op, layer, site = finding["op"], finding["layer"], finding["source"]
+    place = " ".join(filter(None, (op, layer and f'{"in layer" if op else "Layer"} "{layer}"')))
+    return [
+        _line(", ".join(filter(None, (place, site and site["label"])))),
+        f'<pre style="margin:4px 0">{escape(site["text"])}</pre>' if site else "",
+        _line(finding["message"]),
+        _line(finding["fix"] and f"Fix: {finding['fix']}"),
+    ]
+
+
+def _line(words: str | None) -> str:
+    # In a span of its own, a dollar sign cannot pair up with another and be typeset as a formula.
+    return f"<div>{escape(words).replace('$', '<span>$</span>')}</div>" if words else ""

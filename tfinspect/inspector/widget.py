@@ -1,0 +1,89 @@
+"""The inline output: a widget, and under it the verdict as HTML for when the widget is gone."""
+
+import threading
+import uuid
+from typing import Any
+
+import anywidget
+import traitlets
+from IPython.display import DisplayHandle, display
+
+from tfinspect.inspector import link, registry
+from tfinspect.inspector.protocol import STATIC
+from tfinspect.inspector.text import Json
+from tfinspect.inspector.verdict import saved_html, verdict
+from tfinspect.run import Run
+
+_MOST_OUTPUTS = 30
+_SAVED = "Run the cell in a live notebook to inspect the step."
+_GONE = "This output has let go of its run. Run the cell again to inspect it."
+
+_lock = threading.Lock()
+_outputs: list["Output"] = []
+
+
+class InspectorWidget(anywidget.AnyWidget):
+    """Holds no run and no tensor, so that a notebook which saves its widgets stays small."""
+
+    _esm = (STATIC / "widget.js").read_text(encoding="utf-8")
+    _css = (STATIC / "widget.css").read_text(encoding="utf-8")
+
+    run = traitlets.Unicode().tag(sync=True)
+    verdict = traitlets.Dict[str, Any]().tag(sync=True)
+    """Painted at once, even while the kernel is too busy to answer."""
+    comm_id = traitlets.Unicode().tag(sync=True)
+    """Also the class of the HTML verdict, which the widget hides for as long as it lives."""
+
+
+class Output:
+    def __init__(self, run: Run) -> None:
+        inspection = registry.keep_shown(run)
+        self.key, self.revision = inspection.key, inspection.revision
+        self.name = f"tfinspect-{uuid.uuid4().hex}"
+        self.verdict, self.text = verdict(run), repr(run)
+        self.widget = InspectorWidget(
+            run=self.key,
+            verdict=self.verdict,
+            comm_id=self.name,
+            model_id=self.name,
+        )
+        self.widget.on_msg(lambda widget, request, _: link.respond(request, widget.send))
+        view = {"version_major": 2, "version_minor": 0, "model_id": self.widget.model_id}
+        display({"application/vnd.jupyter.widget-view+json": view, "text/plain": ""}, raw=True)
+        self.handle = DisplayHandle()
+        self.handle.display(self._bundle(_SAVED), raw=True)
+
+    def refresh(self, run: Run) -> None:
+        self.widget.send({"event": "changed"})
+        if not run.source.active and (latest := verdict(run)) != self.verdict:
+            self.verdict, self.text = latest, repr(run)
+            self.widget.verdict = latest
+            self.handle.update(self._bundle(_SAVED), raw=True)
+
+    def close(self) -> None:
+        self.handle.update(self._bundle(_GONE), raw=True)
+        self.widget.layout.close()
+        self.widget.close()
+
+    def _bundle(self, note: str) -> Json:
+        return {"text/html": saved_html(self.verdict, self.name, note), "text/plain": self.text}
+
+
+def show(run: Run) -> None:
+    output = Output(run)
+    with _lock:
+        _outputs.append(output)
+    link.listen(_refresh)
+    _refresh()
+
+
+def _refresh() -> None:
+    with _lock:
+        alive = registry.prune()
+        for output in list(_outputs):
+            if output.key not in alive or output not in _outputs[-_MOST_OUTPUTS:]:
+                _outputs.remove(output)
+                output.close()
+            elif (revision := alive[output.key].revision) != output.revision:
+                output.revision = revision
+                output.refresh(alive[output.key].run)
