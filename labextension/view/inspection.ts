@@ -14,6 +14,8 @@ export class Inspection {
   /** Why the latest action failed. */
   refusal?: string;
   waiting = false;
+  /** The latest action that the kernel has carried out. */
+  done?: Action;
   private sent: Action[] = [];
   private queued: Action[] = [];
   private stale = false;
@@ -25,7 +27,7 @@ export class Inspection {
     private readonly repaint: () => void,
   ) {}
 
-  /** The latest action of a type that the kernel has yet to confirm, to show its effect at once. */
+  /** The actions of a type that the kernel has yet to confirm, to show their effect at once. */
   unconfirmed<T extends Action["type"]>(type: T): Extract<Action, { type: T }>[] {
     return [...this.sent, ...this.queued].filter(
       (action): action is Extract<Action, { type: T }> => action.type === type,
@@ -67,6 +69,7 @@ export class Inspection {
         this.view = await this.host.client.request("view", params);
         if (this.start === start) this.start = this.view.tree?.start ?? 0;
         this.error = undefined;
+        this.done = todo.at(-1) ?? this.done;
       } catch (error) {
         if (todo.length) {
           this.refusal = messageOf(error);

@@ -42,6 +42,11 @@ export function Verdict({ verdict, live, children }: Props) {
             Restore weights from before step {restore}
           </button>
         )}
+        {inspection.done?.type === "restore" && (
+          <span class="tfi-muted" role="status">
+            ✓ Restored
+          </span>
+        )}
         {live && layer !== null && (
           <button
             class="tfi-button"

@@ -21,7 +21,7 @@ def timeline(run: Run, current: Step | None) -> Json | None:
     names = _call_names(run.calls)
     return {
         "length": call.step_count,
-        **_curve(call),
+        **curve(call),
         "steps": [
             {
                 "step": step.order,
@@ -45,7 +45,7 @@ def _call_names(calls: list[Call]) -> dict[Call, str]:
     return names
 
 
-def _curve(call: Call) -> Json:
+def curve(call: Call) -> Json:
     # Sliced first: the training thread cannot append to an array whose buffer is lent out.
     losses = np.frombuffer(call.losses[:], np.float32)
     finite = np.isfinite(losses)

@@ -2,7 +2,6 @@
 
 import threading
 import uuid
-from typing import Any
 
 import anywidget
 import traitlets
@@ -29,7 +28,7 @@ class InspectorWidget(anywidget.AnyWidget):
     _css = (STATIC / "widget.css").read_text(encoding="utf-8")
 
     run = traitlets.Unicode().tag(sync=True)
-    verdict = traitlets.Dict[str, Any]().tag(sync=True)
+    verdict = traitlets.Dict(key_trait=traitlets.Unicode()).tag(sync=True)
     """Painted at once, even while the kernel is too busy to answer."""
     comm_id = traitlets.Unicode().tag(sync=True)
     """Also the class of the HTML verdict, which the widget hides for as long as it lives."""
