@@ -13,6 +13,8 @@ from tfinspect.record import Call, Dump, Finding, NotKeptError, Source, Step, ar
 if TYPE_CHECKING:
     import pandas as pd
 
+ignore_entries = diagnose.ignore_entries
+
 
 class Run:
     """What one `capture`, `Callback`, `watch` or magic saw."""
@@ -22,6 +24,7 @@ class Run:
         self._ignored = diagnose.ignore_entries(ignore)
         self._lock = threading.RLock()
         self._cached: tuple[Hashable, tuple[Finding, ...]] = (None, ())
+        self._paths: tuple[object, int, frozenset[str]] = (None, 0, frozenset())
 
     @property
     def findings(self) -> list[Finding]:
@@ -42,13 +45,13 @@ class Run:
     @property
     def ignored(self) -> tuple[str, ...]:
         """The layers whose infinities are intended. Assign to it to re-derive the findings."""
-        return self._ignored
+        return diagnose.resolved(self._ignored, self.calls)
 
     @ignored.setter
     def ignored(self, layers: object) -> None:
         self._ignored = diagnose.ignore_entries(layers)
         if not self.source.active:
-            diagnose.warn_of_unmatched(self._ignored, self.calls)
+            self.warn_of_unmatched()
 
     @property
     def steps(self) -> list[Step]:
@@ -84,7 +87,7 @@ class Run:
         Every summary is saved, and as many values as `memory` allows, nearest the origin first.
         """
         errors = (f for f in self.known_findings if f.severity == "error")
-        archive.save(self.source, self._ignored, path, [f.dump for f in errors if f.dump])
+        archive.save(self.source, self.ignored, path, [f.dump for f in errors if f.dump])
 
     def restore(self, step: Step | int | None = None) -> None:
         """Put back the weights and optimizer state from before a recorded step.
@@ -133,18 +136,30 @@ class Run:
         """Changes whenever anything that the view shows may have changed. Cheap."""
         source = self.source
         return (
-            self._ignored,
+            self.ignored,
             source.active,
-            tuple((step.order, source.is_replayed(step)) for step in source.steps),
+            tuple(
+                (step.order, step.symptom is None, source.is_replayed(step))
+                for step in source.steps
+            ),
             tuple((c.step_count, c.restored, c.stopped, c.raised) for c in source.calls),
         )
 
     def is_ignored(self, layer_path: str | None) -> bool:
-        return diagnose.is_ignored(self._ignored, layer_path)
+        key = self._ignored, sum(len(call.layers) for call in self.source.calls)
+        if self._paths[0] is not key[0] or self._paths[1] != key[1]:
+            self._paths = (*key, diagnose.ignored_paths(self.ignored, self.calls))
+        return layer_path in self._paths[2]
+
+    def warn_of_unmatched(self) -> None:
+        diagnose.warn_of_unmatched(self.ignored, self.calls)
+
+    def describe(self, findings: Iterable[Finding]) -> str:
+        return diagnose.report(list(findings), self.calls)
 
     def set_ignored(self, layer_path: str, ignored: bool) -> None:
         """Flip one layer's switch, and leave its siblings as they are."""
-        self._ignored = diagnose.with_switch(self._ignored, self.calls, layer_path, ignored)
+        self._ignored = diagnose.with_switch(self.ignored, self.calls, layer_path, ignored)
 
     def restore_target(self) -> Step | None:
         """The step that `restore()` goes back to by default."""
@@ -152,6 +167,12 @@ class Run:
         if origin is None or origin.recorded is None:
             return None
         return diagnose.step_before(origin, self.steps)
+
+    def step_before_ruin(self, ruin: Step) -> Step:
+        """Where a fit that is stopped goes back to. An earlier, milder error costs it no steps."""
+        own = (f for f in self.known_findings if f.recorded and f.recorded.owner is ruin.owner)
+        diverged = next((f for f in own if f.diverged_at is not None), None)
+        return (diverged and diagnose.step_before(diverged, self.steps)) or ruin
 
     def _recorded(self, step: Step | int) -> Step:
         steps = self.steps

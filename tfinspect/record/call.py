@@ -36,6 +36,8 @@ class Call:
     """The loss of each step's own batch, not Keras's running mean. Empty if there is no loss."""
     layers: dict[str, str] = field(default_factory=dict)
     """The class name of each layer, by path, in order of execution."""
+    layer_ids: dict[str, int] = field(default_factory=dict)
+    """The `id` of each layer, by which a `Layer` in `ignore` is told from its namesakes."""
     patterns: list[Pattern] = field(default_factory=list)
     repeats: dict[int, int] = field(default_factory=dict)
     """For a recorded step's number, how many later steps failed in the same way."""

@@ -45,6 +45,13 @@ class Node:
     def layer(self) -> str | None:
         return layer_name(self.layer_path)
 
+    @property
+    def place(self) -> tuple[object, ...]:
+        """What makes two ops the same one to the user, in any trace, call or replica."""
+        is_part = self.phase in ("input", "weights")
+        name = (self.variable or self.name.partition("/replica_")[0]) if is_part else None
+        return self.forward_op or self.op_type, self.phase, self.layer_path, self.site, name
+
 
 def layer_name(path: str | None) -> str | None:
     return None if path is None else path.rpartition("/")[2]

@@ -64,6 +64,10 @@ class Source(Protocol):
     """Where a run's record comes from: a watcher, or a saved file."""
 
     @property
+    def memory(self) -> int:
+        """The budget, in bytes, for tensor values."""
+
+    @property
     def calls(self) -> Sequence[Call]: ...
 
     @property

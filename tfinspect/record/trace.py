@@ -3,9 +3,12 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from tfinspect.record.dump import Dump
+
+if TYPE_CHECKING:
+    from tfinspect.record.step import Symptom
 
 Role = Literal["loss", "metric", "prediction", "output", "weight", "optimizer"]
 
@@ -99,6 +102,22 @@ class Trace:
     """The harm came back only with values from the compiled step: a rewrite changed the sums."""
     notes: tuple[str, ...] = ()
     """Sentences on what the record lacks, such as skipped iterations or an op that failed."""
+
+    def reproduces(self, symptom: "Symptom") -> bool:
+        """Whether the replay did the gravest kind of harm that the real step did."""
+        gravest = [harm for harm in symptom.harms if harm.role != "metric"] or symptom.harms
+        return not {h.name for h in self.harms}.isdisjoint(harm.name for harm in gravest)
+
+    @cached_property
+    def harmful_births(self) -> frozenset[int]:
+        """The births whose values reached a harm, as they were or turned into NaN."""
+        reached = {
+            birth
+            for harm in self.harms
+            if harm.dump is not None
+            for birth in self.dumps[harm.dump].births
+        }
+        return frozenset(reached.union(*(self.births[birth].parents for birth in reached)))
 
     @cached_property
     def consumers(self) -> dict[int, list[int]]:

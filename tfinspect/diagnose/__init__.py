@@ -1,0 +1,25 @@
+"""Record in, findings out. NumPy only, so a switch is instant and works on a saved run."""
+
+from tfinspect.diagnose.collect import findings
+from tfinspect.diagnose.divergence import step_before
+from tfinspect.diagnose.ignoring import (
+    ignore_entries,
+    ignored_paths,
+    resolved,
+    warn_of_unmatched,
+    with_switch,
+)
+from tfinspect.diagnose.report import outcome, report, watched
+
+__all__ = [
+    "findings",
+    "ignore_entries",
+    "ignored_paths",
+    "outcome",
+    "report",
+    "resolved",
+    "step_before",
+    "warn_of_unmatched",
+    "watched",
+    "with_switch",
+]

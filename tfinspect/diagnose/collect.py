@@ -1,0 +1,76 @@
+"""All the findings of a run: each fault once, with a count, errors first."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+
+from tfinspect.diagnose import faults, patterns
+from tfinspect.diagnose.health import health_findings
+from tfinspect.diagnose.origin import Blame, IsIgnored
+from tfinspect.record import Call, Finding, Step
+
+_NOTICES_MOST = 50
+
+
+def findings(calls: Sequence[Call], steps: Sequence[Step], is_ignored: IsIgnored) -> list[Finding]:
+    """`steps` are the replayed ones, in order of time."""
+    errors = _merged(_errors(steps, is_ignored))
+    places = {_place(error) for error in errors}
+    notices = _merged(notice for step in steps for notice in faults.notices(step, is_ignored))
+    others = [notice for notice in notices if _place(notice) not in places][:_NOTICES_MOST]
+    for call in calls:
+        others += [patterns.warning(call, pattern) for pattern in call.patterns]
+        others += health_findings(call, [s for s in steps if s.owner is call], is_ignored)
+    unique = {_place(finding): finding for finding in reversed(others)}.values()
+    return errors + sorted(
+        reversed(unique), key=lambda finding: finding.recorded.order if finding.recorded else -1
+    )
+
+
+def _errors(steps: Sequence[Step], is_ignored: IsIgnored) -> Iterator[Finding]:
+    """What follows from an earlier error in the same fit is counted as that error again."""
+    ruined: dict[str, set[str]] = defaultdict(set)
+    cause: dict[str, Finding] = {}
+    fits: dict[str, Call] = {}
+    for step in steps:
+        call, model = step.owner, step.owner.model
+        if not call.validation and fits.get(model) is not call:
+            fits[model], ruined[model] = call, set()
+            cause.pop(model, None)
+        count = 1 + call.repeats.get(step.number, 0)
+        ruins = {harm.name for harm in step.symptom.harms if harm.ruins} if step.symptom else set()
+        # The turns of a loop and the replicas each report the same fault.
+        once = {_place(pair[0]): pair for pair in reversed(faults.errors(step, is_ignored))}
+        for finding, blame in sorted(once.values(), key=_when):
+            earlier = cause.get(model)
+            if earlier is not None and finding.kind == "non_finite":
+                diverged = earlier.diverged_at is not None and finding.phase != "input"
+                if diverged or faults.is_aftermath(step.trace, blame, ruined[model]):
+                    yield replace(earlier, count=count)
+                    break
+            if finding.kind == "non_finite" and (ruins or finding.diverged_at is not None):
+                cause.setdefault(model, finding)
+            yield replace(finding, count=count)
+        ruined[model] |= ruins
+
+
+def _when(error: tuple[Finding, Blame | None]) -> tuple[bool, int]:
+    finding, blame = error
+    only_metric = blame is not None and blame.harms[0].role == "metric"
+    return only_metric, finding.dump.index if finding.dump else 0
+
+
+def _merged(found: Iterator[Finding]) -> list[Finding]:
+    merged: dict[Hashable, Finding] = {}
+    for finding in found:
+        key = (_place(finding), finding.call)
+        first = merged.setdefault(key, finding)
+        if first is not finding:
+            merged[key] = replace(first, count=first.count + finding.count)
+    return list(merged.values())
+
+
+def _place(finding: Finding) -> Hashable:
+    where = finding.dump.node.place if finding.dump else (finding.layer_path, finding.site)
+    formula = finding.title if finding.kind == "unstable_pattern" else None
+    return finding.kind, finding.model, where, formula

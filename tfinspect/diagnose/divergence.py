@@ -1,0 +1,76 @@
+"""Tell a fit that diverged from one that met a bad sample."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from tfinspect.diagnose.words import number
+from tfinspect.record import Birth, Finding, Step
+
+_GROWTH = 1e3
+"""How far above its usual level the loss has climbed before the fault."""
+_STILL_USUAL = 3.0
+_HUGE_WEIGHT = 1e6
+_UNSCALED = 20.0
+_SMOOTHING = 9
+
+
+def onset(step: Step, birth: Birth) -> int | None:
+    """The last step at which the loss was still at its usual level, if the fit diverged."""
+    if step.call not in ("fit", "function") or birth.source != "op" or birth.cells:
+        return None
+    losses = np.abs(np.array(step.owner.losses[: step.number], np.float64))
+    finite = np.flatnonzero(np.isfinite(losses))
+    if not finite.size:
+        return None
+    seen = losses[finite]
+    usual = _usual(seen)
+    climbed = seen[-3:].min() > _GROWTH * usual or seen[-1] > _GROWTH**3 * usual
+    if not (climbed and seen[-1] > 10 * seen[0]) and _largest_weight(step) < _HUGE_WEIGHT:
+        return None
+    return int(finite[np.flatnonzero(seen <= _STILL_USUAL * usual)[-1]])
+
+
+def _usual(losses: np.ndarray) -> float:
+    """The lowest level that the loss held for some steps, or else where it started."""
+    padded = np.concatenate([np.full(_SMOOTHING - 1, losses[0]), losses])
+    windows = sliding_window_view(padded, _SMOOTHING)
+    return float(np.median(windows[:: max(1, len(windows) // 10_000)], axis=1).min())
+
+
+def _largest_weight(step: Step) -> float:
+    """Among those that an optimizer updates."""
+    trained = {dump.node.variable for dump in step.dumps if dump.phase == "update"} - {None}
+    used = (d for d in step.dumps if d.phase == "forward" and d.node.variable in trained)
+    return max((dump.summary.peak for dump in used), default=0.0)
+
+
+def explanation(step: Step, began: int) -> tuple[str, str]:
+    """A sentence on the climb, and the fix."""
+    losses = np.abs(np.array(step.owner.losses[began : step.number], np.float64))
+    start, peak = losses[0], losses[np.isfinite(losses)].max()
+    climb = f", from {number(start)} to {number(peak)}" if peak > start else ""
+    story = f"Training diverged: the loss began to climb after step {began}{climb}"
+    rates = (d for d in step.dumps if (d.node.variable or "").endswith("learning_rate"))
+    rate = next((dump.summary.mean for dump in rates), None) or step.owner.learning_rate
+    fix = "lower the learning rate"
+    if rate is not None:
+        first = step.owner.learning_rate
+        grown = f", up from {number(first)}" if first and rate > 2 * first else ""
+        fix += f" (it is {number(rate)}{grown})"
+    inputs = [d for d in step.dumps if d.phase == "input" and d.dtype.startswith("float")]
+    unscaled = [dump for dump in inputs if dump.summary.peak > _UNSCALED]
+    if not unscaled:
+        return story, f"{fix}, check that the inputs are scaled, or clip the gradients"
+    ranges = ", ".join(f"{d.node_name} reaches {number(d.summary.peak)}" for d in unscaled[:3])
+    return story, f"scale the inputs ({ranges}), for example with a Normalization layer, or {fix}"
+
+
+def step_before(finding: Finding, steps: Sequence[Step]) -> Step | None:
+    """The step to go back to: the finding's own or, after divergence, the last before it began."""
+    own, began = finding.recorded, finding.diverged_at
+    if own is None or began is None:
+        return own
+    earlier = [step for step in steps if step.owner is own.owner and step.number <= began]
+    return earlier[-1] if earlier else own

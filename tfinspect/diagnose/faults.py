@@ -1,0 +1,206 @@
+"""The errors and notices of one replayed step."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import Any
+
+from tfinspect.diagnose import divergence, explain, origin, words
+from tfinspect.diagnose.origin import Blame, IsIgnored
+from tfinspect.record import Birth, Dump, Evidence, Finding, Phase, Step, Symptom, Trace
+
+
+def errors(step: Step, is_ignored: IsIgnored) -> list[tuple[Finding, Blame | None]]:
+    trace, symptom = step.trace, step.symptom or Symptom()
+    found: list[tuple[Finding, Blame | None]] = []
+    for fault in trace.index_faults:
+        dump = trace.dumps[fault.dump]
+        message, fix = explain.stray_index(trace, fault, symptom.raised)
+        finding = _finding(
+            step,
+            dump,
+            fault.rows,
+            fault.evidence,
+            kind="index_out_of_range",
+            severity="error",
+            title=words.title("Index out of range", step, dump.phase),
+            message=message,
+            fix=f"{fix}.",
+        )
+        found.append((finding, None))
+    if symptom.harms and trace.reproduces(symptom):
+        found += [(_origin(step, trace, b), b) for b in origin.blames(trace, symptom, is_ignored)]
+    elif symptom.harms or (symptom.bad_index and not trace.index_faults):
+        found.append((_not_reproduced(step, trace, symptom), None))
+    return found
+
+
+def notices(step: Step, is_ignored: IsIgnored) -> Iterator[Finding]:
+    """Non-finite values that were masked, clipped or discarded before they did harm."""
+    trace = step.trace
+    harmful = trace.harmful_births if step.symptom and step.symptom.harms else frozenset()
+    unintended = (n for n in harmful if not origin.is_intended(trace, n, is_ignored))
+    first_fault = min(unintended, default=len(trace.births))
+    scales_loss = any((d.node.variable or "").endswith("dynamic_scale") for d in trace.dumps)
+    places = set()
+    for number, birth in enumerate(trace.births[:first_fault]):
+        dump = trace.dumps[birth.dump]
+        parents = [p for p in birth.parents if not origin.is_intended(trace, p, is_ignored)]
+        skipped = scales_loss and dump.phase in ("backward", "update")
+        place = "loss scaling" if skipped else dump.node.place
+        if parents or place in places or origin.is_intended(trace, number, is_ignored):
+            continue
+        if dump.node.bookkeeping and not dump.consumers:
+            continue
+        places.add(place)
+        message, fix = explain.why(trace, birth)
+        if skipped:
+            fate, fix = "Loss scaling skips this update, as it is designed to.", "none is needed"
+        elif number in trace.harmful_births and not harmful:
+            fate = "That shows only op by op: the compiled step gave finite results."
+        else:
+            fate = "It is masked, clipped or discarded before it does any harm."
+        yield _finding(
+            step,
+            dump,
+            birth.rows,
+            birth.evidence,
+            birth,
+            kind="non_finite",
+            severity="notice",
+            title=words.title(f"Harmless {_kind(birth.nan)}", step, _phase(dump, birth)),
+            message=f"{message} {fate}",
+            fix=f"{fix}.",
+        )
+
+
+def _origin(step: Step, trace: Trace, blame: Blame) -> Finding:
+    birth = _across_replicas(trace, trace.births[blame.birth])
+    dump = trace.dumps[birth.dump]
+    message, fix = explain.why(trace, birth)
+    clauses = [explain.data_clause(birth)]
+    began = None if blame.intended else divergence.onset(step, birth)
+    if began is not None:
+        birth = replace(birth, evidence=birth.evidence and Evidence(birth.evidence.samples))
+        clauses[0], fix = divergence.explanation(step, began)
+    if blame.became_nan is not None and began is None:
+        clauses.append(explain.became_nan(trace, trace.births[blame.became_nan]))
+    if blame.intended:
+        clauses.append(f"the harm to {words.harmed(blame.harms)} comes from this ignored layer")
+        fix = "keep this layer's infinities out of the loss, or use a large finite number there"
+    elif birth.nan and birth.parents:
+        source = trace.dumps[trace.births[birth.parents[0]].dump].layer
+        clauses.append(f'the infinities come from the ignored layer "{source}"')
+    if trace.rewritten:
+        clauses.append("as written the value is finite, but the graph optimiser regroups the sums")
+        fix = "guard it with a maximum, as in maximum(x, 1e-7): an added epsilon is rounded away"
+    if not any(clauses):
+        clauses.append(f"it reaches {words.harmed(blame.harms)}")
+    nan = any(harm.nan for harm in blame.harms)
+    return _finding(
+        step,
+        dump,
+        birth.rows,
+        birth.evidence,
+        birth,
+        kind="non_finite",
+        severity="error",
+        title=words.title(_kind(nan), step, _phase(dump, birth)),
+        message=f"{message} {words.sentence(*clauses)}",
+        fix=f"{fix}.",
+        trail=origin.trail(trace, blame),
+        diverged_at=began,
+    )
+
+
+def _across_replicas(trace: Trace, birth: Birth) -> Birth:
+    """The same op on other replicas has the rest of the batch."""
+    first = trace.dumps[birth.dump]
+    if birth.rows is None or (first.node.replica is None and "/replica_" not in first.node_name):
+        return birth
+    twins = [
+        other
+        for number, other in enumerate(trace.births)
+        if number in trace.harmful_births and other.rows
+        if (dump := trace.dumps[other.dump]).node.place == first.node.place
+        if dump.iterations == first.iterations
+    ]
+    rows = tuple(sorted({row for twin in twins for row in twin.rows or ()}))
+    pairs = {
+        row: sample
+        for twin in twins
+        if twin.evidence and twin.evidence.samples
+        for row, sample in zip(twin.rows or (), twin.evidence.samples, strict=False)
+    }
+    evidence = birth.evidence
+    if evidence is not None and rows != birth.rows:
+        samples = tuple(pairs[row] for row in rows) if len(pairs) == len(rows) else None
+        evidence = replace(evidence, samples=samples, labels=None)
+    return replace(birth, rows=rows, evidence=evidence)
+
+
+def _not_reproduced(step: Step, trace: Trace, symptom: Symptom) -> Finding:
+    nan = any(harm.nan for harm in symptom.harms)
+    seen = "This step used an index that is out of range"
+    if symptom.harms:
+        seen = f"This step left {words.harmed(symptom.harms)} {'NaN' if nan else 'infinite'}"
+    return Finding(
+        kind="non_finite" if symptom.harms else "index_out_of_range",
+        severity="error",
+        title=words.title(_kind(nan) if symptom.harms else "Index out of range", step, None),
+        message=" ".join(
+            [f"{seen}, but the origin was not reproduced in a replay.", *trace.notes[:1]]
+        ),
+        fix="look for what a replay cannot repeat: a tf.py_function with state, or a tf.random "
+        "draw inside a loop or in a model that has run before. keras.random is always repeated.",
+        model=step.owner.model,
+        call=step.call,
+        step=step.number,
+        epoch=step.epoch,
+        recorded=step,
+    )
+
+
+def is_aftermath(trace: Trace, blame: Blame | None, ruined: Collection[str]) -> bool:
+    """Whether an error only shows variables that an earlier error ruined."""
+    if blame is None:
+        return False
+    birth = trace.births[blame.birth]
+    return birth.source == "variable" and trace.dumps[birth.dump].node.variable in ruined
+
+
+def _kind(nan: bool) -> str:
+    return "NaN" if nan else "Inf"
+
+
+def _phase(dump: Dump, birth: Birth | None) -> Phase:
+    return "weights" if birth and birth.source == "variable" else dump.phase
+
+
+def _finding(
+    step: Step,
+    dump: Dump,
+    rows: tuple[int, ...] | None,
+    evidence: Evidence | None,
+    birth: Birth | None = None,
+    **fields: Any,
+) -> Finding:
+    node, phase = dump.node, _phase(dump, birth)
+    has_op = phase not in ("input", "weights")
+    rows = None if phase == "weights" else rows
+    return Finding(
+        model=step.owner.model,
+        call=step.call,
+        step=step.number,
+        epoch=step.epoch,
+        phase=phase,
+        layer_path=None if phase == "input" else node.layer_path,
+        op_type=(node.forward_op or node.op_type) if has_op else None,
+        site=node.site if has_op else None,
+        rows=rows,
+        samples=evidence.samples if evidence and rows else None,
+        columns=evidence and evidence.columns,
+        replica=node.replica,
+        recorded=step,
+        dump=dump,
+        **fields,
+    )

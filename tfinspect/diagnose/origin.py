@@ -1,0 +1,78 @@
+"""Walk back from the harm, along the non-finite values that really flowed, to their birth."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from tfinspect.record import Harm, Symptom, Trace
+
+IsIgnored = Callable[[str | None], bool]
+
+
+@dataclass(frozen=True)
+class Blame:
+    birth: int
+    harms: tuple[Harm, ...]
+    became_nan: int | None = None
+    """The birth of the NaN that this infinity was turned into."""
+    intended: bool = False
+    """It is an ignored layer's infinity, and nothing else is to blame."""
+
+
+def is_intended(trace: Trace, birth: int, is_ignored: IsIgnored) -> bool:
+    born = trace.births[birth]
+    return not born.nan and is_ignored(trace.dumps[born.dump].layer_path)
+
+
+def blames(trace: Trace, symptom: Symptom, is_ignored: IsIgnored) -> list[Blame]:
+    """One for the loss, the weights and the results together, then one for each other fault."""
+    real = {harm.name for harm in symptom.harms}
+    harms = [harm for harm in trace.harms if harm.name in real]
+    grave = [harm for harm in harms if harm.role != "metric"]
+    groups = [(grave, False)]
+    groups += [([harm], True) for harm in grave if harm.nan and harm.role == "prediction"]
+    groups += [([harm], False) for harm in harms if harm.role == "metric"]
+    found, explained = [], set[int]()
+    for group, infinities in groups:
+        suspects = list(_suspects(trace, group, infinities, is_ignored))
+        if suspects and explained.isdisjoint(suspect.birth for suspect in suspects):
+            first = min(suspects, key=lambda s: (s.intended, s.birth, s.became_nan is None))
+            reached = tuple(dict.fromkeys(s.harms[0] for s in suspects if s.birth == first.birth))
+            found.append(Blame(first.birth, reached, first.became_nan, first.intended))
+        explained.update(suspect.birth for suspect in suspects)
+    return sorted(found, key=lambda blame: (blame.harms[0].role == "metric", blame.birth))
+
+
+def _suspects(
+    trace: Trace, harms: Sequence[Harm], infinities: bool, is_ignored: IsIgnored
+) -> Iterator[Blame]:
+    """With `infinities`, those of a tensor that holds NaN as well."""
+    for harm in harms:
+        assert harm.dump is not None
+        for number in trace.dumps[harm.dump].births:
+            birth = trace.births[number]
+            if birth.nan != (harm.nan and not infinities):
+                continue
+            if is_intended(trace, number, is_ignored):
+                if harm.role not in ("prediction", "output"):
+                    yield Blame(number, (harm,), intended=True)
+                continue
+            parents = [p for p in birth.parents if not is_intended(trace, p, is_ignored)]
+            yield from (Blame(parent, (harm,), became_nan=number) for parent in parents)
+            if not parents:
+                yield Blame(number, (harm,))
+
+
+def trail(trace: Trace, blame: Blame) -> frozenset[int]:
+    """The dumps that carried the value from its birth to the harm."""
+    carried = {
+        n for n, b in enumerate(trace.births) if n == blame.birth or blame.birth in b.parents
+    }
+    seen: set[int] = set()
+    pending = [harm.dump for harm in blame.harms if harm.dump is not None]
+    while pending:
+        index = pending.pop()
+        dump = trace.dumps[index]
+        if index not in seen and not carried.isdisjoint(dump.births):
+            seen.add(index)
+            pending.extend(dump.input_indexes)
+    return frozenset(seen | {trace.births[blame.birth].dump})

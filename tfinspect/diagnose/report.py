@@ -1,0 +1,53 @@
+"""A run as text."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from tfinspect.diagnose.words import counted
+from tfinspect.record import Call, Finding
+
+_MODES = {"graph": "", "xla": ", XLA", "eager": ", eager"}
+
+
+def report(findings: Sequence[Finding], calls: Sequence[Call]) -> str:
+    blocks = [str(finding) for finding in findings]
+    closing = [*dict.fromkeys(filter(None, map(outcome, calls))), watched(calls)]
+    complete = any(call.step_count for call in calls) and not any(c.unwatched for c in calls)
+    if complete and not any(finding.severity == "error" for finding in findings):
+        blocks.insert(0, "No errors: no NaN, infinity or bad index did any harm.")
+    return "\n\n".join([*blocks, "\n".join(closing)])
+
+
+def watched(calls: Sequence[Call]) -> str:
+    steps: Counter[tuple[str, str, str]] = Counter()
+    times: Counter[tuple[str, str, str]] = Counter()
+    for call in calls:
+        if call.step_count:
+            key = "validation" if call.validation else call.kind, call.model, call.mode
+            steps[key] += call.step_count
+            times[key] += 1
+    if not steps:
+        return (
+            "Nothing was watched: no step of a Keras fit, evaluate or predict, "
+            "or of a watched function, has run."
+        )
+    parts = [
+        f'{kind} of "{model}" ('
+        + f"{times[kind, model, mode]} calls, " * (times[kind, model, mode] > 1)
+        + f"{counted(count, 'step')}{_MODES[mode]})"
+        for (kind, model, mode), count in steps.items()
+    ]
+    shown = ", ".join(parts[:5]) + f" and {len(parts) - 5} more" * (len(parts) > 5)
+    return f"Watched {shown}."
+
+
+def outcome(call: Call) -> str:
+    """What tfinspect, or an exception, did to a call. Empty if it ran its course."""
+    parts = ["Training stopped."] if call.stopped else []
+    if call.restored is not None:
+        parts.append(f"The weights are back to what they were before step {call.restored}.")
+    if call.raised and not call.validation:
+        parts.append(f"The {call.kind} ended with {call.raised}.")
+    if call.unwatched:
+        parts.append(f"Part of the {call.kind} was not watched. {call.unwatched}")
+    return " ".join(parts)

@@ -1,0 +1,111 @@
+"""Small phrases that many messages share."""
+
+import math
+from collections.abc import Sequence
+
+import ml_dtypes
+
+from tfinspect.record import Evidence, Harm, Phase, Step
+
+_PHASES: dict[Phase, str] = {
+    "input": "in the input",
+    "weights": "in the weights",
+    "forward": "forward pass",
+    "loss": "in the loss",
+    "backward": "backward pass",
+    "update": "weight update",
+    "metric": "in a metric",
+}
+_LISTED_MOST = 4
+
+
+def number(value: float) -> str:
+    if math.isnan(value):
+        return "NaN"
+    if math.isinf(value):
+        return "+inf" if value > 0 else "-inf"
+    return f"{value + 0.0:.4g}" if abs(value) >= 1e6 or value % 1 else str(int(value))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(noun: str, items: Sequence[object]) -> str:
+    """`row 5`, `rows 3 and 6`, `rows 0, 1, 2 and 9 more`."""
+    words = [str(item) for item in items[:_LISTED_MOST]]
+    if len(items) > _LISTED_MOST:
+        words[-1] = f"{len(items) - _LISTED_MOST + 1:,} more"
+    joined = words[0] if len(words) == 1 else f"{', '.join(words[:-1])} and {words[-1]}"
+    return f"{noun}{'s' * (len(items) > 1)} {joined}" if noun else joined
+
+
+def sentence(*clauses: str | None) -> str:
+    text = "; ".join(clause for clause in clauses if clause)
+    return text and f"{text[0].upper()}{text[1:]}."
+
+
+def title(what: str, step: Step, phase: Phase | None) -> str:
+    call = "validation" if step.owner.validation else step.call
+    call = f"function {step.owner.model}" if call == "function" else call
+    epoch = "" if step.epoch is None else f" (epoch {step.epoch})"
+    return f"{what} in {call}, step {step.number}{epoch}" + (f", {_PHASES[phase]}" if phase else "")
+
+
+def samples(evidence: Evidence) -> str:
+    if evidence.samples is None:
+        return ""
+    labels = f", {listed('index label', evidence.labels)}" if evidence.labels else ""
+    return listed("sample", evidence.samples) + labels
+
+
+def in_rows(rows: Sequence[int] | None, evidence: Evidence | None, replica: int | None) -> str:
+    """With a leading space, or empty."""
+    where = f" in {listed('row', rows)} of the batch" if rows else ""
+    if rows and evidence and evidence.samples:
+        where += f" ({samples(evidence)})"
+    return where + ("" if replica is None else f" on replica {replica}")
+
+
+def in_columns(evidence: Evidence) -> str:
+    """`column "age" of x`."""
+    columns = [f'"{c}"' if isinstance(c, str) else c for c in evidence.columns or ()]
+    if not columns or (len(columns) == 1 and f"[{columns[0]}]" in (evidence.part or "")):
+        return evidence.part or "the input"
+    return f"{listed('column', columns)} of {evidence.part}"
+
+
+def extent(evidence: Evidence) -> str | None:
+    """How much of the data is affected."""
+    if not evidence.affected or not evidence.total:
+        return None
+    share = (
+        f" ({evidence.affected / evidence.total:.1%})"
+        if evidence.total < 2000 * evidence.affected
+        else ""
+    )
+    verb = "has" if evidence.affected == 1 else "have"
+    return f"{evidence.affected:,} of {evidence.total:,} samples{share} {verb} {evidence.condition}"
+
+
+def harmed(harms: Sequence[Harm]) -> str:
+    """`the loss and 4 weights`."""
+    parts = []
+    for harm in harms:
+        if harm.role == "metric":
+            parts.append(f'the metric "{harm.name}"')
+        elif not harm.ruins:
+            parts.append({"output": "the result"}.get(harm.role, f"the {harm.role}"))
+    for role, noun in (("weight", "weight"), ("optimizer", "optimizer variable")):
+        names = [harm.name for harm in harms if harm.role == role]
+        if names:
+            parts.append(
+                f'the {noun} "{names[0]}"' if len(names) == 1 else counted(len(names), noun)
+            )
+    return listed("", list(dict.fromkeys(parts)))
+
+
+def limit(dtype: str) -> str:
+    if not dtype.startswith(("float", "bfloat")):
+        return f"the range of {dtype}"
+    return f"the {dtype} limit of {number(float(ml_dtypes.finfo(dtype).max))}"

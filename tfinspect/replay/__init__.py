@@ -1,0 +1,1 @@
+"""One traced step in, one recorded step out."""

@@ -1,0 +1,225 @@
+"""Run a traced step op by op, going into loops, branches and calls. It changes nothing."""
+
+from collections import deque
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+import tensorflow as tf
+
+from tfinspect.record.ops import facts_of
+from tfinspect.replay import kernels, patterns, program, tf_private
+from tfinspect.replay.graph import ALL_REDUCES, BRANCHES, CALLS, LOOPS, Op
+from tfinspect.replay.observer import Frame, Observer
+from tfinspect.replay.program import Program
+from tfinspect.replay.recorder import ITERATIONS_KEPT, Recorder
+from tfinspect.replay.rewrite import Tap
+from tfinspect.replay.tf_private import Tensor
+from tfinspect.replay.value import Value
+
+_UPDATES = {"AssignAddVariableOp": "AddV2", "AssignSubVariableOp": "Sub"}
+
+
+class StopReplayError(Exception):
+    """The replay cannot, or need not, go on."""
+
+
+class Interpreter:
+    def __init__(self, step: Program, known: dict[Hashable, Tensor], recorder: Recorder) -> None:
+        """`known` has values from the real step. Draws made here are added, for the next replay."""
+        self._program, self._known, self._recorder = step, known, recorder
+        self.observer = Observer(step, recorder)
+        self._constants: dict[Op, Tensor] = {}
+        self._logits: dict[Op, Tensor] = {}
+        self._reads: dict[Op, Op] = {}
+
+    def run(self, frame: Frame, arguments: Sequence[Value]) -> list[Value]:
+        body = frame.body
+        if body.xla:
+            frame = replace(frame, xla=True)
+        values = dict(zip(body.arguments, arguments, strict=True))
+        for op in body.ops:
+            if op in body.live:
+                values.update(zip(op.outputs, self._run_op(op, frame, values), strict=True))
+            elif op.label.phase != "backward" and all(ref in values for ref in op.inputs):
+                self._run_unused(op, frame, values)
+            for ref in body.last_uses.get(op, ()):
+                values.pop(ref, None)
+            if self._recorder.done:
+                raise StopReplayError
+        return [values[ref] for ref in body.returns]
+
+    def _run_unused(self, op: Op, frame: Frame, values: dict[str, Value]) -> None:
+        """TensorFlow prunes it, but a named identity there may be just what someone looks for."""
+        if op.functions or facts_of(op.type).indexing or tf_private.op_def(op.type).is_stateful:
+            return
+        inputs = [values[ref] for ref in op.inputs]
+        try:
+            values.update(zip(op.outputs, self._run_plain(op, frame, inputs), strict=True))
+        except tf.errors.OpError:
+            return
+
+    def _run_op(self, op: Op, frame: Frame, values: dict[str, Value]) -> list[Value]:
+        inputs = [values[ref] for ref in op.inputs]
+        if op.type in CALLS:
+            return self.run(self._enter(op, frame, op.functions[0]), inputs)
+        if op.type in LOOPS:
+            return self._run_loop(op, frame, inputs)
+        if op.type in BRANCHES:
+            return self.run(self._enter(op, frame, _branch(op, inputs[0].tensor)), inputs[1:])
+        if op.type in ("Identity", "IdentityN") and any(v.summary is None for v in inputs):
+            return inputs  # Handles and lists pass as they are.
+        effect = self._program.effect(op, frame.body)
+        if effect == "side_effect" or op.type == "NoOp":
+            return []
+        if op.type in ALL_REDUCES:
+            return self._run_all_reduce(op, frame, [values[ref] for ref in op.peers])
+        if effect == "draw":
+            return self.observer.outputs(op, frame, inputs, self._draw(op, frame, inputs), True)
+        try:
+            if any(value.slot for value in inputs):
+                return self._run_on_variables(op, frame, inputs)
+            return self._run_plain(op, frame, inputs)
+        except tf.errors.OpError as error:
+            reason = error.message.splitlines()[0].rpartition("}} ")[2]
+            self._recorder.note(f"The replay ends at {op.type} ({op.name}), which fails: {reason}")
+            self.observer.failed(op, frame, inputs)
+            raise StopReplayError from None
+
+    def _enter(self, op: Op, frame: Frame, function: str) -> Frame:
+        # The ops of a loop or a branch already have its name in theirs; those of a call do not.
+        prefix = f"{self.observer.name(op, frame)}/" if op.type in CALLS else frame.prefix
+        return replace(
+            frame,
+            body=self._program.bodies[function],
+            path=(*frame.path, op.name),
+            prefix=prefix,
+            caller=op.label.inside(frame.caller),
+        )
+
+    def _run_loop(self, op: Op, frame: Frame, state: list[Value]) -> list[Value]:
+        name, recorder = self.observer.name(op, frame), self._recorder
+        test, body = (replace(self._enter(op, frame, f), loop=name) for f in op.functions)
+        recent: deque[tuple[range, range]] = deque()
+        count = 0
+        while True:
+            serial, birth = recorder.serial, len(recorder.births)
+            iterations = (*frame.iterations, count)
+            if not _is_true(self.run(replace(test, iterations=iterations), state)[0].tensor):
+                return state
+            state = self.run(replace(body, iterations=iterations), state)
+            count += 1
+            if count > ITERATIONS_KEPT:
+                recent.append((range(serial, recorder.serial), range(birth, len(recorder.births))))
+            while recorder.crowded and len(recent) > ITERATIONS_KEPT:
+                recorder.skip_iteration(*recent.popleft(), name)
+
+    def _run_plain(self, op: Op, frame: Frame, inputs: list[Value]) -> list[Value]:
+        if op.type == "Const":
+            if op not in self._constants:
+                self._constants[op] = kernels.constant(op)
+            return self.observer.outputs(op, frame, inputs, [self._constants[op]])
+        tensors = [value.tensor for value in inputs]
+        if op.type == "Softmax":
+            self._logits[op] = tensors[0]
+        if not frame.xla and patterns.fuses_with_softmax(op, frame.body):
+            logits = self._logits.pop(frame.body.makers[op.inputs[0]])
+            results = [kernels.run_as("LogSoftmax", [logits])]
+        else:
+            results = self._run_kernel(op, frame, inputs, tensors)
+        if self._known:
+            taps = (Tap(frame.path, ref) for ref in op.outputs)
+            results = [self._known.get(tap, own) for tap, own in zip(taps, results, strict=True)]
+        return self.observer.outputs(op, frame, inputs, results)
+
+    def _run_kernel(
+        self, op: Op, frame: Frame, inputs: Sequence[Value], tensors: Sequence[Tensor]
+    ) -> list[Tensor]:
+        facts = facts_of(op.type)
+        fault = self.observer.check_indices(op, frame, inputs)
+        if fault and not (frame.xla and facts.causes):  # There, a bad index gives NaN instead.
+            self._recorder.index_faults.append(fault)
+        if not frame.xla:
+            return kernels.run(op, tensors)
+        meets_nan = facts.xla_differs and any(v.summary and v.summary.nan for v in inputs)
+        if facts.xla_differs != "always" and not meets_nan:
+            try:
+                return kernels.run(op, tensors)
+            except tf.errors.OpError:
+                pass  # XLA has kernels of its own, and checks less.
+        return kernels.run_compiled(op, tensors)
+
+    def _run_on_variables(self, op: Op, frame: Frame, inputs: list[Value]) -> list[Value]:
+        slots = [value.slot for value in inputs if value.slot]
+        if op.type == "ReadVariableOp":
+            return [self.observer.read(op, frame, slots[0])]
+        for slot in slots:
+            if slot.value is None:
+                read = Op(f"{op.name}/{slot.name}", "ReadVariableOp", (), ("",), {}, op.label)
+                self.observer.read(self._reads.setdefault(op, read), frame, slot)
+        operands = [(value.slot and value.slot.value) or value for value in inputs]
+        results: list[Tensor] = []
+        if op.type == "AssignVariableOp":
+            operands, written = operands[1:], [operands[1].tensor]
+        elif op.type in _UPDATES:
+            written = [kernels.run_as(_UPDATES[op.type], [value.tensor for value in operands])]
+        else:
+            tensors = [kernels.new_variable(v.slot.tensor) if v.slot else v.tensor for v in inputs]
+            results = self._run_kernel(op, frame, operands, tensors)
+            handles = [tensor for tensor, v in zip(tensors, inputs, strict=True) if v.slot]
+            written = [
+                kernels.read(handle, slot.tensor.dtype.as_datatype_enum)
+                for handle, slot in zip(handles, slots, strict=True)
+                if program.writes_variable(op.type)
+            ]
+        for slot, tensor in zip(slots, written, strict=False):
+            slot.value = self.observer.outputs(op, frame, operands, [tensor], True, slot.name)[0]
+            slot.tensor, slot.written = tensor, True
+        return self.observer.outputs(op, frame, operands, results, variable=slots[0].name)
+
+    def _run_all_reduce(self, op: Op, frame: Frame, shares: list[Value]) -> list[Value]:
+        """Never the real kernel: it would wait for the other workers for ever."""
+        total = self._known.get(Tap(frame.path, op.outputs[0]))
+        if total is None:
+            if len(shares) < self._program.replicas or self._program.crosses_workers(
+                op, frame.body
+            ):
+                self._recorder.note(
+                    "An all-reduce was replayed without the other replicas' shares."
+                )
+            total = kernels.run_as("AddN", [share.tensor for share in shares], N=len(shares))
+            if op.attrs.get("final_op") == b"Div":
+                total /= len(shares)
+        return self.observer.outputs(op, frame, shares, [total])
+
+    def _draw(self, op: Op, frame: Frame, inputs: list[Value]) -> list[Tensor]:
+        taps = [Tap(frame.path, ref) for ref in op.outputs]
+        if taps[0] in self._known:
+            return [self._known[tap] for tap in taps]
+        keys = [(tap, frame.iterations) for tap in taps]
+        if keys[0] not in self._known:
+            tensors = [value.tensor for value in inputs]
+            if "seed2" in op.attrs:  # Unseeded, so that no seeded kernel of the user's moves on.
+                drawn = kernels.run(op, tensors, seed=0, seed2=0)
+            elif op.type == "LookupTableFindV2" or not any(v.summary is None for v in inputs):
+                drawn = kernels.run(op, tensors) if not op.type.startswith("Collective") else []
+            else:
+                drawn = []
+            if not drawn:
+                self._recorder.note(f"The replay ends at {op.type}, which cannot be repeated.")
+                raise StopReplayError
+            self._known.update(zip(keys, drawn, strict=True))
+        self._recorder.note(f"What {op.type} gave in the real step is not known; it ran afresh.")
+        return [self._known[key] for key in keys]
+
+
+def _branch(op: Op, selector: Tensor) -> str:
+    functions = op.functions
+    if op.type.endswith("If"):
+        return functions[_is_true(selector)]
+    index = int(selector)
+    return functions[index if 0 <= index < len(functions) else -1]
+
+
+def _is_true(tensor: Tensor) -> bool:
+    array = tf_private.view(tensor)
+    return bool(array) if array.ndim == 0 else array.size > 0

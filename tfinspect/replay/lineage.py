@@ -1,0 +1,214 @@
+"""Tell, element by element, which birth each non-finite value of a tensor goes back to.
+
+Doing this while the values are at hand is what lets blame work later without them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfinspect.record import Array, Birth, as_real, is_numeric
+from tfinspect.record.ops import Flow, facts_of
+from tfinspect.replay import kernels, rows, tf_private
+from tfinspect.replay.graph import Op
+from tfinspect.replay.value import Taint, Value
+
+# The first executed birth wins the blame, so the later ones in a tensor can be let go.
+_BIRTHS_PER_KIND = 6
+_EVERYWHERE = np.ones((), bool)
+
+
+@dataclass(slots=True)
+class Output:
+    """One non-finite output of an op, with the inputs that it was computed from."""
+
+    op: Op
+    inputs: Sequence[Value]
+    slot: int
+    value: Value
+    array: Array
+
+    @property
+    def flow(self) -> Flow:
+        if self.op.type == "BiasAdd" and self.op.attrs.get("data_format") in ("NCHW", b"NCHW"):
+            return "mix"
+        return facts_of(self.op.type).flow
+
+
+def trace_back(output: Output, births: list[Birth], source: Any) -> Taint:
+    """Account for an output's non-finite elements. New births are added to `births`."""
+    summary = output.value.summary
+    assert summary is not None
+    taint: Taint = {}
+    for nan, count in ((True, summary.nan), (False, summary.inf)):
+        if count:
+            taint |= _of_kind(output, nan, count == summary.size, births, source)
+    return taint
+
+
+def _of_kind(output: Output, nan: bool, whole: bool, births: list[Birth], source: Any) -> Taint:
+    carriers = _carriers(output, nan, births)
+    distinct = {birth for _, birth in carriers}
+    constants = [i for i, value in enumerate(output.inputs) if _is_constant(value, nan, births)]
+    flow = output.flow
+    if len(distinct) == 1 and not constants:
+        flooded = whole and nan and flow != "select" and any(map(_all_nan, output.inputs))
+        if flooded or flow in ("move", "mix"):
+            return dict.fromkeys(distinct)
+
+    bad = _kind_mask(output.array, nan)
+    left = bad
+    masks: dict[int, Array] = {}
+    for position, birth in carriers:
+        hit = bad & _reach(output, position, _mask(output.inputs[position], birth, nan))
+        if hit.any():
+            masks[birth] = masks[birth] | hit if birth in masks else hit
+            left = left & ~hit
+    if left.any():
+        if carriers and flow == "mix":  # It may mix rows, as a product of a batch with itself does.
+            masks = {birth: masks.get(birth, left) | left for birth in distinct}
+        else:
+            masks[len(births)] = left
+            births.append(_birth(output, left, nan, births, constants, source))
+    if len(masks) == 1:
+        return dict.fromkeys(masks)
+    return {birth: masks[birth] for birth in sorted(masks)[:_BIRTHS_PER_KIND]}
+
+
+def _birth(
+    output: Output, born: Array, nan: bool, births: list[Birth], constants: list[int], source: Any
+) -> Birth:
+    element = tuple(int(i) for i in np.unravel_index(np.argmax(born), born.shape))
+    parents: set[int] = set()
+    if nan:
+        infinite = _carriers(output, False, births)
+        for position, birth in infinite:
+            if (
+                born & _reach(output, position, _mask(output.inputs[position], birth, False))
+            ).any():
+                parents.add(birth)
+        if not parents and output.flow == "mix":
+            parents = {birth for _, birth in infinite}
+    passed_on = any(
+        (born & _reach(output, position, _mask(output.inputs[position], None, nan))).any()
+        for position in constants
+    )
+    if source is None or (source == "adapted" and not passed_on):
+        source = "constant" if passed_on else "op"
+    return Birth(
+        dump=output.value.serials[0],
+        result=float(as_real(output.array)[element]),
+        source="variable" if source == "adapted" else source,
+        parents=tuple(sorted(parents)),
+        count=int(np.count_nonzero(born)),
+        element=element,
+        operands=_operands(output, element),
+        rows=rows.batch_rows(born, output.value.rows),
+        cells=rows.cells_under(born, _blamed_cells(output)),
+    )
+
+
+def _blamed_cells(output: Output) -> Sequence[Array]:
+    if output.op.type in ("RealDiv", "Div") and output.inputs[1].summary:
+        divisor = output.inputs[1]
+        if divisor.summary and divisor.summary.zero:
+            return [np.broadcast_to(cells, output.array.shape) for cells in divisor.cells]
+    return output.value.cells
+
+
+def _carriers(output: Output, nan: bool, births: list[Birth]) -> list[tuple[int, int]]:
+    return [
+        (position, birth)
+        for position, value in enumerate(output.inputs)
+        for birth in value.taint
+        if births[birth].nan == nan
+    ]
+
+
+def _is_constant(value: Value, nan: bool, births: list[Birth]) -> bool:
+    """Whether it holds non-finite values that are not born yet."""
+    summary = value.summary
+    return bool(summary and (summary.nan if nan else summary.inf) and not value.taint)
+
+
+def _all_nan(value: Value) -> bool:
+    return value.summary is not None and 0 < value.summary.nan == value.summary.size
+
+
+def _kind_mask(array: Array, nan: bool) -> Array:
+    return np.asarray((np.isnan if nan else np.isinf)(as_real(array)))
+
+
+def _mask(value: Value, birth: int | None, nan: bool) -> Array:
+    mask = None if birth is None else value.taint[birth]
+    if mask is not None:
+        return mask
+    if value.summary is None or value.tensor is None:
+        return _EVERYWHERE
+    return _kind_mask(tf_private.view(value.tensor), nan)
+
+
+def _reach(output: Output, position: int, mask: Array) -> Array:
+    """The output elements that the masked elements of one input can have affected."""
+    flow, inputs, shape = output.flow, output.inputs, output.array.shape
+    if mask is _EVERYWHERE or flow == "each":
+        return mask
+    if flow == "select":
+        picks_first = tf_private.view(inputs[0].tensor)
+        if output.op.type == "Select":  # Its condition may be a vector over the first axis.
+            picks_first = picks_first.reshape(
+                picks_first.shape + (1,) * (len(shape) - picks_first.ndim)
+            )
+        return np.asarray(mask & (picks_first if position == 1 else ~picks_first))
+    if flow == "last_axis":
+        return np.asarray(mask.any(axis=-1, keepdims=True))
+    if flow == "reduce":
+        return np.asarray(mask.any(axis=rows.reduced_axes(inputs))).reshape(shape)
+    if flow == "move":
+        return _moved(output, position, mask)
+    touched, layout = rows.marked(mask, inputs[position].rows), output.value.rows
+    if touched is None or layout is None or layout.axis is None or layout.size != touched.size:
+        return _EVERYWHERE
+    spread = [-1 if axis == layout.axis else 1 for axis in range(len(shape))]
+    return np.repeat(touched, layout.stride).reshape(spread)
+
+
+def _moved(output: Output, position: int, mask: Array) -> Array:
+    """Let the op itself move the mask."""
+    dtype = output.value.tensor.dtype
+    tensors = [
+        tf.zeros_like(value.tensor) if value.tensor.dtype == dtype else value.tensor
+        for value in output.inputs
+    ]
+    tensors[position] = tf.constant(mask.astype(dtype.as_numpy_dtype))
+    try:
+        return np.asarray(tf_private.view(kernels.run(output.op, tensors)[output.slot]) != 0)
+    except tf.errors.InvalidArgumentError:
+        return _EVERYWHERE  # An index that only XLA lets pass.
+
+
+def _operands(output: Output, element: tuple[int, ...]) -> tuple[float, ...]:
+    inputs, flow, shape = output.inputs, output.flow, output.array.shape
+    if not inputs or any(value.tensor is None or value.summary is None for value in inputs):
+        return ()
+    if output.op.type == "SparseSoftmaxCrossEntropyWithLogits":
+        return float(tf_private.view(inputs[1].tensor)[element[0]]), float(inputs[0].shape[-1])
+    if flow not in ("each", "last_axis", "reduce"):
+        return ()
+    arrays = [tf_private.view(value.tensor) for value in inputs]
+    if not all(map(is_numeric, arrays)):
+        return ()
+    if flow == "each":
+        picked = (np.broadcast_to(array, shape)[(*element, ...)] for array in arrays)
+        return tuple(float(as_real(operand)) for operand in picked)
+    axes = rows.reduced_axes(inputs) if flow == "reduce" else (arrays[0].ndim - 1,)
+    kept = iter(element)
+    place: list[int | slice] = []
+    for axis in range(arrays[0].ndim):
+        index = next(kept) if axis not in axes or len(shape) == arrays[0].ndim else 0
+        place.append(slice(None) if axis in axes else index)
+    group = as_real(arrays[0][(*place, ...)])
+    return (float(group.min()), float(group.max())) if group.size else ()

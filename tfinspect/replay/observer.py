@@ -1,0 +1,192 @@
+"""Turn the outputs of ops into values for the interpreter and dumps for the record."""
+
+import re
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfinspect.record import IndexFault, Node, Summary, summarise
+from tfinspect.record.ops import facts_of
+from tfinspect.replay import indices, lineage, lists, rows, tf_private
+from tfinspect.replay.graph import NO_LABEL, Body, Label, Op
+from tfinspect.replay.program import Program
+from tfinspect.replay.recorder import Draft, Recorder
+from tfinspect.replay.tf_private import Tensor
+from tfinspect.replay.value import Rows, Slot, Value
+
+_SHAPE_ONLY = frozenset(
+    {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike", "VariableShape"}
+)
+_PLUMBING = re.compile(r"(^|/)Identity(_\d+)?$")
+_SAME_VALUES = frozenset({"Identity", "Reshape", "ExpandDims", "Squeeze", "StopGradient"})
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    """One execution of a body."""
+
+    body: Body
+    path: tuple[str, ...] = ()
+    prefix: str = ""
+    caller: Label = NO_LABEL
+    loop: str | None = None
+    iterations: tuple[int, ...] = ()
+    xla: bool = False
+
+
+class Observer:
+    def __init__(self, program: Program, recorder: Recorder) -> None:
+        self._program, self._recorder = program, recorder
+        self._names: dict[Hashable, str] = {}
+        self._taken: set[str] = set()
+        self._nodes: dict[Hashable, Node] = {}
+
+    def name(self, op: Op, frame: Frame) -> str:
+        """The op's name in the record. Two bodies may use the same one for different ops."""
+        name = self._names.get((frame.path, op))
+        if name is None:
+            name = frame.prefix + op.name
+            while name in self._taken:
+                name += "_"
+            self._taken.add(name)
+            self._names[frame.path, op] = name
+        return name
+
+    def _node(self, op: Op, frame: Frame, data: bool, **changed: Any) -> Node:
+        key = (frame.path, op, data, *changed.values())
+        node = self._nodes.get(key)
+        if node is None:
+            label = op.label.inside(frame.caller)
+            node = self._program.node(self.name(op, frame), op.type, label, frame.loop)
+            hidden = not data or (op.type == "Identity" and bool(_PLUMBING.search(op.name)))
+            node = self._nodes[key] = replace(node, bookkeeping=hidden, **changed)
+        return node
+
+    def batch(self, name: str, tensor: Tensor, layout: Rows | None, leaf: int | None) -> Value:
+        if tensor.dtype in (tf.resource, tf.variant):
+            return Value(tensor, rows=Rows(None, None), data=True)
+        cells = () if leaf is None else rows.first_cells(leaf, tf_private.shape_of(tensor))
+        value = Value(tensor, rows=layout, cells=cells, data=True)
+        op = Op(name, "Placeholder", (), (name,), {})
+        return self._dump(op, self._node(op, Frame(self._program.top), True, phase="input"), value)
+
+    def captured(self, name: str, tensor: Tensor) -> Value:
+        op = Op(name, "Const", (), (name,), {})
+        return self.outputs(op, Frame(self._program.top), [], [tensor])[0]
+
+    def outputs(
+        self,
+        op: Op,
+        frame: Frame,
+        inputs: Sequence[Value],
+        tensors: Sequence[Tensor],
+        drawn: bool = False,
+        variable: str | None = None,
+    ) -> list[Value]:
+        data = drawn or (op.type not in _SHAPE_ONLY and any(value.data for value in inputs))
+        from_iterator = "IteratorGetNext" in op.type
+        containers = inputs
+        if inputs and inputs[0].items is not None and any(t.dtype != tf.variant for t in tensors):
+            inputs = lists.taken_out(op, inputs)
+            from_iterator = any(value.rows == Rows(None, None) for value in containers)
+        values = []
+        for slot, tensor in enumerate(tensors):
+            value = Value(tensor, data=data)
+            values.append(value)
+            if tensor.dtype == tf.variant:
+                value.items = lists.contents(op, containers)
+                value.rows = Rows(None, None) if from_iterator else None
+            elif tensor.dtype != tf.resource:
+                shape = tf_private.shape_of(tensor)
+                if from_iterator:
+                    value.rows = Rows(0, shape[0]) if shape else None
+                    node = self._node(op, frame, True, phase="input")
+                else:
+                    value.rows = rows.rows_of(op, inputs, shape) if data else None
+                    node = self._node(op, frame, data, variable=variable)
+                self._dump(op, node, value, inputs, slot, frame)
+        return values
+
+    def read(self, op: Op, frame: Frame, slot: Slot) -> Value:
+        """A variable's value. Its first reading is where a value that came in bad is born."""
+        if slot.value is not None:
+            return self.outputs(op, frame, [slot.value], [slot.tensor], variable=slot.name)[0]
+        summary = summarise(tf_private.view(slot.tensor))
+        slot.finite_before = not summary.non_finite
+        node = self._node(op, frame, True, variable=slot.name)
+        if summary.non_finite:
+            owner = node.layer_path if slot.role == "weight" else None
+            node = replace(node, phase="weights", layer_path=owner, site=None, forward_op=None)
+        value = Value(slot.tensor, summary=summary, data=True)
+        slot.value = self._dump(op, node, value, frame=frame)
+        return slot.value
+
+    def check_indices(self, op: Op, frame: Frame, inputs: Sequence[Value]) -> IndexFault | None:
+        """To be called just before the op's output is recorded."""
+        indexing = facts_of(op.type).indexing
+        if indexing is None or op.label.inside(frame.caller).phase in ("backward", "update"):
+            return None
+
+        def operand(slot: int, shape_only: bool) -> Any:
+            value = inputs[slot]
+            return np.array(value.shape) if shape_only else tf_private.view(value.tensor)
+
+        stray = indices.strays(op, indexing, operand)
+        if stray is None:
+            return None
+        index = inputs[indexing.indices]
+        return IndexFault(
+            self._recorder.serial,
+            stray.value,
+            stray.bound,
+            int(stray.where.sum()),
+            rows.batch_rows(stray.where, index.rows),
+            rows.cells_under(stray.where, index.cells),
+        )
+
+    def failed(self, op: Op, frame: Frame, inputs: Sequence[Value]) -> None:
+        """An empty dump that stands for an op whose kernel raised."""
+        serials = tuple(serial for value in inputs for serial in value.serials)
+        node = self._node(op, frame, True)
+        draft = Draft(node, 0, frame.iterations, (0,), "float32", Summary(0), serials, ())
+        self._recorder.add(draft, np.zeros(0, np.float32))
+
+    def _dump(
+        self,
+        op: Op,
+        node: Node,
+        value: Value,
+        inputs: Sequence[Value] = (),
+        slot: int = 0,
+        frame: Frame | None = None,
+    ) -> Value:
+        recorder, array = self._recorder, tf_private.view(value.tensor)
+        value.serials, value.shape = (recorder.serial,), array.shape
+        unchanged = op.type in _SAME_VALUES or op.type == "ReadVariableOp"
+        if value.summary is None:
+            value.summary = (unchanged and inputs and inputs[0].summary) or summarise(array)
+        if inputs and value.data:
+            value.cells = rows.cells_of(op, inputs, slot, value)
+        if value.summary.non_finite and op.type != "Const":
+            if op.type == "ReadVariableOp" and inputs:
+                value.taint = inputs[0].taint
+            else:
+                source = {"input": "input", "weights": "variable"}.get(node.phase)
+                output = lineage.Output(op, inputs, slot, value, array)
+                source = source or ("adapted" if op.label.adapted else None)
+                value.taint = lineage.trace_back(output, recorder.births, source)
+        draft = Draft(
+            node,
+            slot,
+            frame.iterations if frame else (),
+            array.shape,
+            value.tensor.dtype.name,
+            value.summary,
+            tuple(serial for read in inputs for serial in read.serials),
+            tuple(value.taint),
+        )
+        recorder.add(draft, array)
+        return value

@@ -1,0 +1,114 @@
+"""Collect the dumps of one replay, and keep values within a budget."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from tfinspect.record import Array, Birth, Dump, Harm, IndexFault, Node, Step, Summary, Trace
+
+DUMPS_MOST = 200_000
+"""Past this many dumps in a step, a loop keeps only its first, last and faulty iterations."""
+ITERATIONS_KEPT = 8
+_FAULTY_ITERATIONS_KEPT = 64
+
+
+class Draft(NamedTuple):
+    node: Node
+    slot: int
+    iterations: tuple[int, ...]
+    shape: tuple[int, ...]
+    dtype: str
+    summary: Summary
+    inputs: tuple[int, ...]
+    births: tuple[int, ...]
+
+
+class Recorder:
+    """Dumps go by serial, their place in the order of execution, until the replay is over."""
+
+    def __init__(self, budget: int, wanted: int | None = None) -> None:
+        """With `wanted`, keep that serial's value and those after it, until the budget is full."""
+        self.drafts: dict[int, Draft] = {}
+        self.births: list[Birth] = []
+        self.index_faults: list[IndexFault] = []
+        self.notes: list[str] = []
+        self.values: OrderedDict[int, Array] = OrderedDict()
+        self.serial = 0
+        self.done = False
+        self._budget, self._wanted, self._bytes = budget, wanted, 0
+        self._origin_seen = False
+        self._faulty_kept = 0
+
+    def add(self, draft: Draft, array: Array | None) -> None:
+        self.drafts[self.serial] = draft
+        if array is not None:
+            self._keep(array, draft.summary.nan > 0)
+        self.serial += 1
+
+    def _keep(self, array: Array, nan: bool) -> None:
+        if self._wanted is not None:
+            if self.serial < self._wanted:
+                return
+            self.done = self.serial > self._wanted and self._bytes + array.nbytes > self._budget
+            if self.done:
+                return
+        elif array.nbytes > self._budget:
+            return
+        elif self._origin_seen:
+            if self._bytes + array.nbytes > self._budget:
+                return
+        else:
+            # Until a NaN shows, the newest values are the ones nearest to it. Half stays free.
+            self._origin_seen = nan
+            room = self._budget // 2 if nan else self._budget
+            while self.values and self._bytes + array.nbytes > room:
+                self._bytes -= self.values.popitem(last=False)[1].nbytes
+        self.values[self.serial] = array
+        self._bytes += array.nbytes
+
+    @property
+    def crowded(self) -> bool:
+        return len(self.drafts) > DUMPS_MOST
+
+    def skip_iteration(self, serials: range, births: range, loop: str) -> None:
+        """Forget one iteration of a loop, unless something went wrong in it."""
+        faulty = births or any(fault.dump in serials for fault in self.index_faults)
+        if faulty and self._faulty_kept < _FAULTY_ITERATIONS_KEPT:
+            self._faulty_kept += 1
+            return
+        born = {self.births[birth].dump for birth in births}
+        born.update(fault.dump for fault in self.index_faults)
+        for serial in serials:
+            draft = self.drafts.get(serial)
+            if draft is not None and serial not in born and draft.node.variable is None:
+                del self.drafts[serial]
+                if serial != self._wanted and (array := self.values.pop(serial, None)) is not None:
+                    self._bytes -= array.nbytes
+        self.note(
+            f"The step has more than {DUMPS_MOST:,} dumps, so loop {loop} keeps only its first "
+            "and last iterations and those in which a fault was born."
+        )
+
+    def note(self, sentence: str) -> None:
+        if sentence not in self.notes:
+            self.notes.append(sentence)
+
+    def trace(self, step: Step, harms: Iterable[Harm], rewritten: bool) -> Trace:
+        index = {serial: position for position, serial in enumerate(self.drafts)}
+
+        def kept(serials: Sequence[int]) -> tuple[int, ...]:
+            return tuple(index[serial] for serial in serials if serial in index)
+
+        dumps = tuple(
+            Dump(step, position, *draft[:6], kept(draft.inputs), draft.births)
+            for position, draft in enumerate(self.drafts.values())
+        )
+        return Trace(
+            dumps,
+            tuple(replace(birth, dump=index[birth.dump]) for birth in self.births),
+            tuple(replace(harm, dump=index[harm.dump]) for harm in harms if harm.dump in index),
+            tuple(replace(fault, dump=index[fault.dump]) for fault in self.index_faults),
+            rewritten,
+            tuple(self.notes),
+        )

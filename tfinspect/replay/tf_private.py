@@ -1,0 +1,227 @@
+"""Every private name of TensorFlow that tfinspect relies on, and nothing else."""
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.core.framework import function_pb2
+from tensorflow.python.data.util import structure
+from tensorflow.python.eager import backprop, context, execute, imperative_grad, record
+from tensorflow.python.eager.polymorphic_function import (
+    atomic_function,
+    concrete_function,
+    function_type_utils,
+)
+from tensorflow.python.framework import func_graph, op_callbacks, op_def_registry
+from tensorflow.python.ops import gradients_util
+from tensorflow.python.util import nest
+
+from tfinspect.record import Array
+
+Tensor = Any
+Concrete = Any
+Graph = Any
+FunctionDef = Any
+NodeDef = Any
+
+ANONYMOUS: str = context.anonymous_name()
+TRACING: CodeType = func_graph.func_graph_from_py_func.__code__
+TAPE: CodeType = imperative_grad.imperative_grad.__code__
+TAPE_GRADIENT_OF_OP: CodeType = backprop._gradient_function.__code__
+# The frames of both have the op being differentiated in a local named `op`.
+GRAPH_GRADIENT_OF_OP: tuple[CodeType, ...] = (
+    gradients_util._GradientsHelper.__code__,
+    concrete_function._DelayedRewriteGradientFunctions._rewrite_forward_and_call_backward.__code__,
+)
+
+add_op_callback: Callable[[Any], None] = op_callbacks.add_op_callback
+tape_is_recording: Callable[[], bool] = record.could_possibly_record
+
+
+def op_callbacks_of_this_thread() -> list[Any]:
+    callbacks: list[Any] = context.context().op_callbacks
+    return callbacks
+
+
+def remove_op_callback(callback: Any) -> None:
+    if callback in op_callbacks_of_this_thread():
+        op_callbacks.remove_op_callback(callback)
+
+
+@functools.cache
+def op_def(op_type: str) -> Any:
+    """`None` for the name of a function."""
+    return op_def_registry.get(op_type)
+
+
+def run_op(op_type: str, outputs: int, inputs: Sequence[Tensor], attrs: Sequence[Any]) -> list[Any]:
+    """Run a kernel or a registered function, unseen by gradient tapes and op callbacks."""
+    return execute.quick_execute(op_type, outputs, list(inputs), attrs, context.context()) or []
+
+
+def view(tensor: Tensor) -> Array:
+    """A tensor as a read-only array, with no copy if it is on the host."""
+    value = tensor._numpy()
+    array = np.asarray(value, object if type(value) is bytes else None)
+    array.flags.writeable = False
+    return array
+
+
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    shape: tuple[int, ...] = tensor._shape_tuple()
+    return shape
+
+
+def serial_of(tensor: Tensor) -> int:
+    """Unlike `id`, never given to a later tensor."""
+    serial: int = tensor._id
+    return serial
+
+
+def new_function_def() -> FunctionDef:
+    return function_pb2.FunctionDef()
+
+
+def function_def(name: str) -> FunctionDef:
+    return context.context().get_function_def(name)
+
+
+def register_function(definition: FunctionDef, owner: object) -> None:
+    """Make a function callable for as long as `owner` lives."""
+    context.context().add_function_def(definition)
+    release = weakref.finalize(owner, context.context().remove_function, definition.signature.name)
+    release.atexit = False
+
+
+def call_function(name: str, inputs: list[Tensor], outputs: int, like: Concrete) -> list[Tensor]:
+    """Call a registered function. Its errors read like those of the function `like`."""
+    with atomic_function.InterpolateRuntimeError(like._inference_function):
+        return context.context().call_function(name.encode(), inputs, outputs) or []
+
+
+def function_name(concrete: Concrete) -> str:
+    name: str = concrete._inference_function.name.decode()
+    return name
+
+
+def concrete_for(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Concrete:
+    """The trace that `function(*args, **kwargs)` runs, made now if there is none."""
+    return function._get_concrete_function_garbage_collected(*args, **kwargs)
+
+
+def traces_of(function: Any) -> list[Concrete]:
+    return list(function._function_cache.values())
+
+
+def flat_arguments(
+    function: Any, concrete: Concrete, args: Sequence[Any], kwargs: dict[str, Any]
+) -> list[Tensor]:
+    bound = function_type_utils.canonicalize_function_inputs(
+        args, kwargs, function._function_type, function._default_values
+    )
+    bound = concrete.function_type.bind(*bound.args, **bound.kwargs)
+    return list(concrete.function_type.unpack_inputs(bound))
+
+
+def pack_results(concrete: Concrete, outputs: Sequence[Tensor]) -> Any:
+    return concrete.function_type.pack_output(outputs)
+
+
+def fresh_twin(function: Any) -> Any:
+    """A `tf.function` of the same code and settings that shares no trace with it."""
+    return tf.function(
+        function.python_function,
+        autograph=function._autograph,
+        jit_compile=function._jit_compile,
+        reduce_retracing=function._reduce_retracing,
+    )
+
+
+class _Redirected:
+    def __init__(self, original: Any, call: Callable[[list[Tensor]], list[Tensor]]) -> None:
+        self._original, self._call = original, call
+
+    def call_preflattened(self, args: Sequence[Tensor]) -> Any:
+        return self._original.function_type.pack_output(self._call(list(args)))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+
+def redirect(concrete: Concrete, call: Callable[[list[Tensor]], list[Tensor]]) -> None:
+    """From now on, every eager call of this trace runs `call` on its flat inputs instead."""
+    concrete._inference_function = _Redirected(concrete._inference_function, call)
+
+
+def called_graph(graph: Graph, name: str) -> Graph | None:
+    """The Python graph behind a function that an op of `graph` calls, where one is left."""
+    while graph is not None:
+        if (function := graph._get_function(name)) is not None:
+            return function._cached_graph
+        graph = getattr(graph, "outer_graph", None)
+    return None
+
+
+def replica_of_this_thread() -> int | None:
+    """`MirroredStrategy` traces each replica on a thread of its own."""
+    return getattr(threading.current_thread(), "replica_id", None)
+
+
+_patch_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def observing_traces(
+    on_op: Callable[[Any], None], on_taped: Callable[[Any, Sequence[Tensor]], None]
+) -> Iterator[None]:
+    """Report each new graph op, and the attribute tuple under which a tape records it."""
+    with _patch_lock:
+        finish_op, record_gradient = tf.Graph._create_op_helper, execute.record_gradient
+
+        def finish_and_report(graph: Graph, op: Any, compute_device: bool = True) -> None:
+            finish_op(graph, op, compute_device=compute_device)
+            on_op(op)
+
+        def record_and_report(kind: str, inputs: Any, attrs: Any, outputs: Any, *rest: Any) -> Any:
+            on_taped(attrs, outputs)
+            return record_gradient(kind, inputs, attrs, outputs, *rest)
+
+        tf.Graph._create_op_helper, execute.record_gradient = finish_and_report, record_and_report
+        try:
+            yield
+        finally:
+            tf.Graph._create_op_helper, execute.record_gradient = finish_op, record_gradient
+
+
+@contextlib.contextmanager
+def eager_seeds_kept() -> Iterator[None]:
+    """Undo whatever the block draws from the stream that seeds eager random ops."""
+    generator = getattr(context.context(), "_rng", None)
+    state = generator and generator.getstate()
+    try:
+        yield
+    finally:
+        if generator is not None:
+            generator.setstate(state)
+
+
+def count_of(tensor: Tensor) -> int:
+    count: int = tensor._num_elements()
+    return count
+
+
+def has_late_captures(concrete: Concrete) -> bool:
+    """Whether `captured_inputs` can differ from one call to the next."""
+    return any(callable(capture) for capture in concrete._captured_inputs)
+
+
+flatten_with_paths: Callable[..., list[tuple[tuple[Any, ...], Any]]] = nest.flatten_with_tuple_paths
+flat_dtypes: Callable[[Any], list[Any]] = structure.get_flat_tensor_types
+to_flat: Callable[[Any, Any], list[Tensor]] = structure.to_tensor_list
+from_flat: Callable[[Any, list[Tensor]], Any] = structure.from_tensor_list

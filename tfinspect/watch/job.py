@@ -1,0 +1,133 @@
+"""One step that is about to run: a compiled function and its inputs."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Protocol
+
+import tensorflow as tf
+
+from tfinspect.record import CallKind
+from tfinspect.replay import tf_private
+from tfinspect.replay.program import Program
+from tfinspect.replay.recipe import Named, Recipe
+from tfinspect.replay.rewrite import Variant
+from tfinspect.replay.tf_private import Concrete, Tensor
+from tfinspect.watch import batch
+from tfinspect.watch.outline import Outline
+from tfinspect.watch.plan import Plan, Tapped, plan_of
+from tfinspect.watch.variables import State, Variable
+
+
+class Binding:
+    """A program tied to the variables that it runs on. Many steps share one."""
+
+    def __init__(
+        self, program: Program, outline: Outline, inputs: Sequence[Tensor], names: Mapping[int, str]
+    ) -> None:
+        self.program, self.outline = program, outline
+        self.variables: dict[int, Variable] = {}
+        self.named: dict[int, Named] = {}
+        seen: Counter[str] = Counter()
+        for position, use in program.uses.items():
+            handle = inputs[position]
+            name = names.get(id(handle), f"variable {position}")
+            seen[name] += 1
+            name = name if seen[name] == 1 else f"{name} ({seen[name]})"
+            assert use.dtype is not None
+            self.variables[id(handle)] = Variable(handle, use.dtype, name, use.role, use.written)
+            self.named[position] = Named(use.role, name)
+        self.totals = {id(inputs[position]) for position in outline.totals}
+        self.changes_state = any(v.written and v.role != "metric" for v in self.variables.values())
+
+
+class Job(Protocol):
+    batch: Any
+    parts: dict[str, Any]
+    rows: int
+    size: int
+    """The bytes that holding the job keeps alive."""
+    binding: Binding
+    plan: Plan | None
+    """`None` if the step cannot be run again on the side."""
+    inputs: list[Tensor]
+    outputs: Sequence[Tensor] | None
+    tapped: dict[Any, Tensor]
+
+    def variables_before(self) -> Mapping[int, Variable]:
+        """The variables that it is known to touch."""
+
+    def met(self) -> State:
+        """After it ran, the earlier values of the variables that were not known."""
+
+    def prepare(self, stuck: bool) -> None:
+        """`stuck` says that a running metric is non-finite already."""
+
+    def execute(self) -> Any:
+        """Raises only what the user's own step raises."""
+
+    def recipe(self) -> Callable[[], Recipe]:
+        """Gives the recipe when called. It holds no tensor."""
+
+
+class Route:
+    """How batches of one signature become the inputs of their trace."""
+
+    def __init__(
+        self,
+        function: Any,
+        concrete: Concrete,
+        arguments: list[Tensor],
+        parts: dict[str, Any],
+        kind: CallKind,
+        model: str | None,
+    ) -> None:
+        self.concrete = concrete
+        self.plan = plan_of(function, concrete, kind, model)
+        self.captures = None if tf_private.has_late_captures(concrete) else concrete.captured_inputs
+        inputs = arguments + concrete.captured_inputs
+        plan = self.plan
+        self.binding = Binding(plan.program, plan.outline, inputs, plan.variable_names)
+        feeds = batch.feeds(parts, arguments)
+        self.recipe = Recipe(plan.program, feeds, self.binding.named, plan.outline.results)
+        self.rows = batch.row_count(parts)
+        self.size = sum(batch.size_of(arguments[position]) for position in feeds)
+
+
+def signature(tensors: Sequence[Tensor]) -> Hashable:
+    """Resources go by identity: a function may be given one variable now and another later."""
+    return tuple(
+        id(tensor) if tensor.dtype is tf.resource else tf_private.shape_of(tensor)
+        for tensor in tensors
+    )
+
+
+class GraphJob:
+    def __init__(self, route: Route, arguments: list[Tensor], data: Any, parts: dict[str, Any]):
+        self.route, self.batch, self.parts = route, data, parts
+        self.binding, self.rows, self.size = route.binding, route.rows, route.size
+        self.plan: Plan | None = route.plan
+        captures = route.concrete.captured_inputs if route.captures is None else route.captures
+        self.inputs: list[Tensor] = arguments + captures
+        self.outputs: Sequence[Tensor] | None = None
+        self.tapped: Tapped = {}
+        self._variant: Variant | None = None
+
+    def variables_before(self) -> Mapping[int, Variable]:
+        return self.binding.variables
+
+    def met(self) -> State:
+        return {}
+
+    def prepare(self, stuck: bool) -> None:
+        self._variant = self.route.plan.prepare(self.route.concrete, stuck)
+
+    def execute(self) -> Any:
+        route = self.route
+        self.outputs, self.tapped = route.plan.run(route.concrete, self.inputs, self._variant)
+        if self.tapped:
+            self.size += sum(map(batch.size_of, self.tapped.values()))
+        return tf_private.pack_results(route.concrete, self.outputs)
+
+    def recipe(self) -> Callable[[], Recipe]:
+        recipe = self.route.recipe
+        return lambda: recipe
