@@ -53,6 +53,7 @@ export interface View {
   active: boolean;
   /** Whether the kernel is running a cell. */
   busy: boolean;
+  ignored: string[];
   step: number | null;
   unreplayed: number;
   filter: Filter;

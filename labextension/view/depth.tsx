@@ -8,9 +8,9 @@ import { Failure } from "./status";
 import { magnitudes, OVERVIEW_HEIGHT } from "./timeline";
 
 /** Each layer's largest activation and gradient, on a log scale. A click selects the tensor. */
-export function Depth({ step }: { step: number }) {
+export function Depth({ step, ignored }: { step: number; ignored: string[] }) {
   const inspection = useInspection();
-  const { value, error, retry } = useAnswer(`${step}`, () =>
+  const { value, error, retry } = useAnswer(JSON.stringify([step, ignored]), () =>
     inspection.host.client.request("depth", { run: inspection.run }),
   );
   const figure = useCallback((width: number) => draw(value ?? NOTHING, width), [value]);

@@ -25,14 +25,13 @@ export function Tensor({ tensor, step, active }: Props) {
             {tensor.python && <Copy key={tensor.python} code={tensor.python} />}
           </div>
           {tensor.loop && <Loop loop={tensor.loop} select={select} />}
-          <dl class="tfi-statistics">
+          <div class="tfi-statistics">
             {tensor.statistics.map(({ name, value, bad }) => (
               <div key={name} class={bad ? "tfi-bad" : ""}>
-                <dt>{name}</dt>
-                <dd>{value}</dd>
+                <small>{name}</small> {value}
               </div>
             ))}
-          </dl>
+          </div>
           <Values tensor={tensor} step={step} active={active} />
           <div class="tfi-neighbours">
             <Links

@@ -23,12 +23,17 @@ interface Props {
 export function Verdict({ verdict, live, children }: Props) {
   const inspection = useInspection();
   const [chosen, setChosen] = useState<boolean>();
+  const [full, setFull] = useState(false);
   const { lead, others, restore } = verdict;
   const layer = lead?.ignorable ? lead.path : null;
   // With no error to read first, a warning is the news.
   const unfolded = chosen ?? (verdict.warned && !lead);
   return (
-    <section class={`tfi-verdict tfi-${verdict.status}`} role="region" aria-label="Findings">
+    <section
+      class={`tfi-verdict tfi-${verdict.status} ${lead && !full ? "tfi-brief" : ""}`}
+      role="region"
+      aria-label="Findings"
+    >
       <div class="tfi-title" aria-live="polite">
         <span aria-hidden="true">{MARKS[verdict.status]} </span>
         {verdict.title}
@@ -81,6 +86,11 @@ export function Verdict({ verdict, live, children }: Props) {
           ))}
         </ul>
       )}
+      {lead && (
+        <button class="tfi-link tfi-more" aria-expanded={full} onClick={() => setFull(!full)}>
+          {full ? "Less" : `The fix${others.length ? `, ${verdict.counts}` : ""}…`}
+        </button>
+      )}
     </section>
   );
 }
@@ -116,9 +126,9 @@ function Details({ finding, live }: { finding: Finding; live: boolean }) {
         </p>
       )}
       {source?.text && <pre class="tfi-code">{source.text}</pre>}
-      <p>{finding.message}</p>
+      <p class="tfi-message">{finding.message}</p>
       {finding.fix && (
-        <p>
+        <p class="tfi-fix">
           <b>Fix:</b> {finding.fix}
         </p>
       )}

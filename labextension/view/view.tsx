@@ -83,7 +83,7 @@ function Step({ view, inSight }: { view: View; inSight: boolean }) {
           )}
         </div>
         <Timeline timeline={timeline} step={step} />
-        {tree && step !== null && <Depth key={step} step={step} />}
+        {tree && step !== null && <Depth key={step} step={step} ignored={view.ignored} />}
       </div>
       {tree && step !== null ? (
         <>

@@ -1,16 +1,18 @@
 """The largest activation and gradient of each layer, in order, to show a blow-up at a glance."""
 
+from collections.abc import Callable
+
 from tfinspect.inspector.outline import Item, Outline
 from tfinspect.inspector.text import Json, badges, number
 from tfinspect.record import Dump
 
 
-def depth(outline: Outline) -> Json:
+def depth(outline: Outline, is_ignored: Callable[[str | None], bool]) -> Json:
     layers = [layer for root in outline.roots if root.phase == "forward" for layer in _leaves(root)]
     gradients = [outline.groups.get(("backward", layer.path)) for layer in layers]
     return {
         "layers": [layer.label for layer in layers],
-        "activations": [_point(layer.dumps) for layer in layers],
+        "activations": [_point(layer.dumps, is_ignored(layer.path)) for layer in layers],
         "gradients": [_point(_dumps_in(group)) if group else None for group in gradients],
     }
 
@@ -36,11 +38,11 @@ def _is_value(dump: Dump) -> bool:
     return not dump.node.bookkeeping and ("float" in dump.dtype or "complex" in dump.dtype)
 
 
-def _point(dumps: list[Dump]) -> Json | None:
+def _point(dumps: list[Dump], intended: bool = False) -> Json | None:
     if not dumps:
         return None
     worst = max(dumps, key=_severity)
-    bad = badges([worst])
+    bad = [] if intended and not worst.summary.nan else badges([worst])
     peak = worst.summary.peak
     label = ", ".join(bad) or number(peak)
     return {"dump": worst.index, "peak": peak, "bad": bool(bad), "label": label}

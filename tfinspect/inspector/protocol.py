@@ -62,8 +62,9 @@ def _replay(run: str, everything: bool) -> None:
 
 
 def _depth(run: str) -> Json | None:
-    tree = registry.by_key(run).tree
-    return depth(tree.outline) if tree else None
+    inspection = registry.by_key(run)
+    tree = inspection.tree
+    return depth(tree.outline, inspection.run.is_ignored) if tree else None
 
 
 def _values(run: str, step: int, dump: int, bins: bool, window: Json) -> Json:

@@ -1,6 +1,7 @@
 """What is known about the selected dump without fetching its value."""
 
 import sys
+from collections.abc import Iterable
 
 from tfinspect import history
 from tfinspect.inspector import kernel, text
@@ -16,6 +17,8 @@ _MOST_LINKS = 12
 def tensor(run: Run, outline: Outline, dump: Dump, trail: frozenset[int]) -> Json:
     siblings = outline.item_of[dump.index].dumps
     position = siblings.index(dump)
+    # The way to the harm comes first, so that it is never among those left out.
+    consumers = sorted(dump.consumers, key=lambda consumer: consumer.index not in trail)
     return {
         "dump": dump.index,
         "name": dump.tensor_name,
@@ -26,9 +29,8 @@ def tensor(run: Run, outline: Outline, dump: Dump, trail: frozenset[int]) -> Jso
         "statistics": _statistics(dump),
         "non_finite": dump.summary.non_finite > 0,
         "source": source(dump.node.site),
-        "inputs": _links(run, dump.inputs, trail),
-        # The way to the harm comes first, so that it is never among those left out.
-        "consumers": _links(run, sorted(dump.consumers, key=lambda d: d.index not in trail), trail),
+        "inputs": _links(run, dump, dump.inputs, trail),
+        "consumers": _links(run, dump, consumers, trail),
         "loop": _loop(siblings, position) if len(siblings) > 1 else None,
         "python": _expression(run, dump),
     }
@@ -60,13 +62,13 @@ def _statistics(dump: Dump) -> list[Json]:
     ]
 
 
-def _links(run: Run, dumps: tuple[Dump, ...] | list[Dump], trail: frozenset[int]) -> Json:
+def _links(run: Run, beside: Dump, dumps: Iterable[Dump], trail: frozenset[int]) -> Json:
     distinct = list(dict.fromkeys(dumps))
     return {
         "links": [
             {
                 "dump": dump.index,
-                "label": _link_label(dump),
+                "label": _link_label(dump, beside),
                 "name": dump.tensor_name,
                 "badges": text.badges([dump]),
                 "ignored": run.is_ignored(dump.layer_path),
@@ -78,18 +80,18 @@ def _links(run: Run, dumps: tuple[Dump, ...] | list[Dump], trail: frozenset[int]
     }
 
 
-def _link_label(dump: Dump) -> str:
+def _link_label(dump: Dump, beside: Dump) -> str:
     node = dump.node
     if node.variable:
         return node.variable
     if node.bookkeeping and dump.summary.size == 1 and dump.summary.min is not None:
         return f"{node.op_type} {text.number(dump.summary.min)}"
     label = text.op_label(dump)
-    label = f"{node.layer}/{label}" if node.layer else label
+    label = f"{node.layer}/{label}" if node.layer and node.layer != beside.layer else label
     label += f":{dump.output_slot}" if dump.output_slot else ""
     if node.forward_op:
-        return f"{label} (gradient of {node.forward_op})"
-    return label if node.layer or node.phase in ("input", "forward") else f"{label} ({node.phase})"
+        return f"{label} (∇{node.forward_op})"
+    return label if node.layer or node.phase == beside.phase else f"{label} ({node.phase})"
 
 
 def _loop(dumps: list[Dump], position: int) -> Json:

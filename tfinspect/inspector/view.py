@@ -23,6 +23,7 @@ def view(inspection: Inspection, start: int, count: int, jumps: int | None) -> J
         "timeline": timeline(run, step),
         "active": run.source.active,
         "busy": cell_runs_elsewhere(),
+        "ignored": run.ignored,
         "step": step and step.order,
         "unreplayed": sum(not run.source.is_replayed(other) for other in run.steps),
         "filter": asdict(inspection.filter),

@@ -1,0 +1,123 @@
+"""The view's requests, answered for a real fit."""
+
+import json
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tfinspect
+from tfinspect.inspector import protocol, registry
+
+NO_FILTER = {"type": "filter", "text": "", "non_finite": False, "phases": [], "bookkeeping": False}
+
+
+class Block(keras.layers.Layer):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.root = keras.layers.Lambda(lambda x: tf.sqrt(x), name="root")
+        self.mix = keras.layers.Dense(3, name="mix")
+
+    def call(self, x):
+        return self.mix(self.root(x))
+
+
+def fit(bad_row=None):
+    x = np.ones((32, 2), "float32")
+    if bad_row is not None:
+        x[bad_row, 1] = -1
+    stack = [keras.Input((2,)), Block(name="block"), keras.layers.Dense(1, name="head")]
+    model = keras.Sequential(stack, name="net")
+    model.compile("sgd", "mse")
+    with tfinspect.capture() as run:
+        model.fit(x, np.ones(32), batch_size=8, shuffle=False, verbose=0)
+    return run
+
+
+def ask(method, run, **params):
+    request = {"ticket": "1", "method": method, "params": {"run": registry.of(run).key, **params}}
+    reply, _ = protocol.answer(request)
+    return json.loads(json.dumps(reply, allow_nan=False))
+
+
+def view(run, *todo):
+    return ask("view", run, todo=todo, start=0, count=300, jumps=None)["result"]
+
+
+def labels(shown, **wanted):
+    return [row["label"] for row in shown["tree"]["rows"] if wanted.items() <= row.items()]
+
+
+@pytest.fixture
+def failed():
+    return fit(bad_row=19)
+
+
+def test_it_opens_at_the_origin_inside_its_nested_layers(failed):
+    shown = view(failed)
+    assert labels(shown, open=True) == ["Forward", "block", "root"]
+    assert labels(shown, origin=True) == [shown["tree"]["cursor_row"]["label"]] == ["Sqrt"]
+    assert labels(shown, kind="layer", trail=True) == ["block", "root", "mix", "head"]
+    assert (shown["verdict"]["lead"]["path"], shown["verdict"]["restore"]) == ("net/block/root", 2)
+    assert shown["timeline"]["y"][2] is None
+    assert [step["number"] for step in shown["timeline"]["steps"] if step["error"]] == [2]
+
+
+def test_ignoring_a_layer_dims_its_sublayers(failed):
+    shown = view(failed, {"type": "ignore", "layer": "net/block", "ignored": True})
+    assert labels(shown, kind="layer", ignored=True) == ["block", "root", "mix"]
+
+
+def test_a_search_unfolds_its_matches_and_clearing_it_folds_them_again(failed):
+    before = labels(view(failed))
+    found = view(failed, {**NO_FILTER, "text": "/^biasadd$/"})
+    assert labels(found) == ["Forward", "block", "mix", "BiasAdd", "head", "BiasAdd"]
+    assert labels(view(failed, NO_FILTER)) == before
+    bad = view(failed, {**NO_FILTER, "non_finite": True})["tree"]["rows"]
+    assert bad
+    assert all(row["badges"] for row in bad)
+
+
+def test_a_link_lifts_a_filter_that_hides_its_target(failed):
+    shown = view(failed, {**NO_FILTER, "text": "sqrt"})
+    target = shown["tensor"]["consumers"]["links"][0]["dump"]
+    shown = view(failed, {"type": "select", "step": shown["step"], "dump": target})
+    assert (shown["filter"]["text"], shown["tree"]["cursor_row"]["label"]) == ("", "MatMul")
+
+
+def test_every_dump_can_be_shown_and_copied(failed):
+    step = failed.origin.recorded
+    for dump in step.dumps:
+        place = {"step": step.order, "dump": dump.index}
+        shown = view(failed, {"type": "select", **place})
+        assert shown["tree"]["cursor_row"]["name"] == dump.tensor_name
+        assert "result" in ask("values", failed, **place, bins=True, window={"columns": 4})
+        np.testing.assert_array_equal(eval(shown["tensor"]["python"], {}), dump.get_tensor())
+
+
+def test_a_healthy_verdict_does_not_wait_for_a_replay():
+    run = fit()
+    shown = view(run)
+    assert (shown["verdict"]["status"], shown["tree"]) == ("healthy", None)
+    assert not any(run.source.is_replayed(step) for step in run.steps)
+    ask("replay", run, everything=False)
+    assert labels(view(run), origin=True) == []
+    depth = ask("depth", run)["result"]
+    assert depth["layers"] == ["root", "mix", "head"]
+    assert depth["activations"][0]["peak"] == 1
+    assert depth["gradients"][2]["peak"] > 0
+
+
+def test_a_run_with_no_call_is_never_called_healthy():
+    with tfinspect.capture() as run:
+        pass
+    assert view(run)["verdict"]["status"] == "unknown"
+
+
+def test_a_failed_request_gets_an_error_reply(failed):
+    stale = ask("values", failed, step=-1, dump=0, bins=True, window={"columns": 4})
+    assert "another step" in stale["error"]
+    reply, _ = protocol.answer({"ticket": "2", "method": "depth", "params": {"run": "old"}})
+    assert reply["ticket"] == "2"
+    assert "no longer holds" in reply["error"]
