@@ -6,7 +6,8 @@ from typing import NamedTuple
 from tfinspect.diagnose.health.checkup import Checkup, downstream
 from tfinspect.record import Birth, Dump, Finding, Step
 
-COLLAPSED_SCALE = 1.0
+LOW_SCALE = 1.0
+VANISHING_SCALE = 2.0**-14  # The smallest normal float16.
 
 # Their infinities are exact, and would be there in any precision.
 _POLES = frozenset({"Log", "Log1p", "Atanh", "Lgamma", "Digamma", "Xlogy", "Xlog1py"})
@@ -31,20 +32,23 @@ def loss_scale(step: Step) -> LossScale | None:
 
 
 def loss_scale_collapse(checkup: Checkup) -> Iterator[Finding]:
-    step = checkup.latest
-    scale = loss_scale(step)
-    # A low scale that has settled is fine. One that has reached 0 can neither fall nor recover.
-    if scale and scale.after < COLLAPSED_SCALE and (scale.after < scale.before or not scale.after):
-        born = (step.dumps[birth.dump] for birth in step.trace.births)
-        yield checkup.warning(
-            "loss_scale_collapse",
-            "Loss scale collapse",
-            next((dump for dump in born if dump.phase == "backward"), scale.dump),
-            f"The loss scale has fallen to {scale.after:.3g}, and the gradients are still not "
-            "finite. The optimizer keeps skipping its updates, so the model does not learn.",
-            'make this gradient finite: give its layer dtype="float32", keep roots and '
-            "logarithms away from 0, or scale the targets.",
-        )
+    scale = loss_scale(checkup.latest)
+    if scale is None or scale.after >= LOW_SCALE:
+        return
+    skipped = scale.after < scale.before
+    if not skipped and scale.after >= VANISHING_SCALE:
+        return  # Large targets need a low scale, and this one has settled.
+    born = (step.dumps[b.dump] for step in reversed(checkup.steps) for b in step.trace.births)
+    now = "it still skips them" if skipped else "now the gradients round to 0 in float16"
+    yield checkup.warning(
+        "loss_scale_collapse",
+        "Loss scale collapse",
+        next((dump for dump in born if dump.phase == "backward"), scale.dump),
+        "Gradients keep coming out non-finite, so the optimizer keeps skipping updates. "
+        f"By step {checkup.latest.number} the loss scale is down to {scale.after:.3g}, and {now}.",
+        "keep roots, logarithms and divisors away from 0, scale the targets, "
+        'or give the layer dtype="float32".',
+    )
 
 
 def float16_overflow(checkup: Checkup) -> Iterator[Finding]:
@@ -71,11 +75,11 @@ def float16_overflow(checkup: Checkup) -> Iterator[Finding]:
 def _is_overflow(checkup: Checkup, birth: Birth, dump: Dump) -> bool:
     if dump.dtype != "float16" or dump.phase not in ("forward", "loss") or birth.nan:
         return False
-    if birth.source == "constant":
-        # An infinite constant is usually meant. Normalization's are statistics cast to float16.
+    if birth.source != "op":
+        # A ready-made infinity is usually meant, but Normalization casts its statistics.
         return checkup.call.layers.get(dump.layer_path or "") == "Normalization"
     exact = dump.op_type in _POLES or (dump.op_type in _QUOTIENTS and 0 in birth.operands)
-    return birth.source == "op" and not exact
+    return not exact
 
 
 def _is_mask(birth: Birth, dump: Dump) -> bool:

@@ -1,0 +1,163 @@
+"""Every form of the magic, in a real kernel."""
+
+import pytest
+
+from tests.live_kernel import live_kernel
+
+SET_UP = """
+import keras, numpy as np, tensorflow as tf, tfinspect
+
+class Log(keras.layers.Layer):
+    def call(self, x):
+        return tf.math.log(x)
+
+def build(layer=None):
+    layers = [keras.Input((2,)), layer or Log(name="log"), keras.layers.Dense(1)]
+    model = keras.Sequential(layers)
+    model.compile("sgd", "mse")
+    return model
+
+def fit(x, layer=None, **options):
+    return build(layer).fit(x, good[:, 0], batch_size=4, shuffle=False, verbose=0, **options)
+
+good = np.full((12, 2), 2, "float32")
+bad = good.copy()
+bad[5, 1] = -1
+"""
+
+
+@pytest.fixture(scope="module")
+def started(tmp_path_factory):
+    with live_kernel(tmp_path_factory.mktemp("magic")) as kernel:
+        kernel.run("%load_ext tfinspect\nimport sys")
+        imported = kernel.evaluate("[m for m in ('tensorflow', 'keras') if m in sys.modules]")
+        greeting = kernel.run("%tfinspect").text
+        kernel.run(SET_UP)
+        yield kernel, imported, greeting
+
+
+@pytest.fixture
+def kernel(started):
+    return started[0]
+
+
+def test_loading_imports_no_tensorflow_and_says_how_to_begin(started):
+    _, imported, greeting = started
+    assert imported == []
+    assert "no run yet" in greeting
+
+
+def test_a_cell_shows_the_origin_at_its_own_line_and_gives_its_value(kernel):
+    shown = kernel.run(
+        "%%tfinspect\n"
+        "\n"
+        "class Root(keras.layers.Layer):\n"
+        "    def call(self, x):\n"
+        "        return tf.sqrt(x)\n"
+        "history = fit(bad, Root(name='root'))\n"
+        "'{epoch}.keras'"
+    )
+    assert shown.inspectors == 1
+    assert f'Sqrt in layer "root", Cell [{shown.count}] line 5:  return tf.sqrt(x)' in shown.text
+    assert shown.text.count("NaN in fit, step 1") == 1
+    assert shown.value == "'{epoch}.keras'"
+    assert kernel.evaluate("list(history.history)") == ["loss"]
+
+
+def test_a_statement_keeps_its_line_and_its_value_can_be_assigned(kernel):
+    shown = kernel.run(
+        "a = 1\nkept = %tfinspect fit(bad, keras.layers.Lambda(lambda x: tf.sqrt(x)))"
+    )
+    assert f"Cell [{shown.count}] line 2" in shown.text
+    assert kernel.evaluate("type(kept).__name__") == "History"
+
+
+def test_the_bare_magic_shows_the_latest_run_again(kernel):
+    kernel.run("%tfinspect fit(bad)")
+    shown = kernel.run("%tfinspect")
+    assert shown.inspectors == 1
+    assert 'Log in layer "log"' in shown.text
+
+
+def test_options_reach_the_run(kernel):
+    kernel.run(
+        "%%tfinspect --ignore log --no-stop --steps 2 --memory 1MiB --save-to 'my run'\nfit(bad)"
+    )
+    kernel.run("run = tfinspect.last()")
+    assert kernel.evaluate("run.ignored, run.source.memory") == (("log",), 1 << 20)
+    assert kernel.evaluate("run.calls[0].stopped, run.steps[-1].number") == (False, 2)
+    assert kernel.evaluate("tfinspect.load('my run').origin == run.origin")
+
+
+def test_code_runs_as_it_does_under_time(kernel):
+    assert kernel.run("%tfinspect -1").value == "-1"
+    assert kernel.run("%tfinspect 1 + 1;").value is None
+    assert kernel.run("%%tfinspect\n1 + 1;  # quiet").value is None
+    nested = kernel.run("%%tfinspect\nsaid = !echo hi\nhere = %pwd\nsaid[0], bool(here)")
+    assert nested.value == "('hi', True)"
+    assert "Wall time" in kernel.run("%%tfinspect\n%%time\n1").text
+    assert kernel.run("def f(n):\n    m = %tfinspect n + 1\n    return m\nf(2)").value == "3"
+
+
+def test_a_cell_without_a_keras_call_says_so(kernel):
+    kernel.run("%tfinspect fit(bad)")
+    shown = kernel.run("%%tfinspect\nanswer = 42")
+    assert "nothing was watched" in shown.text.lower()
+    assert "NaN" not in shown.text
+
+
+def test_an_inner_watcher_has_the_run_that_is_shown(kernel):
+    shown = kernel.run("%tfinspect fit(bad, callbacks=[tfinspect.Callback()])")
+    assert shown.inspectors == 1
+    assert any('Log in layer "log"' in text for text in shown.of_type("text/plain"))
+
+
+@pytest.mark.parametrize("error", ["KeyError", "RuntimeError", "KeyboardInterrupt"])
+def test_an_exception_passes_through_and_the_run_is_still_shown(kernel, error):
+    shown = kernel.attempt(f"%%tfinspect\nbefore = '{error}'\nfit(bad)\nraise {error}('mine')")
+    assert shown.error.ename == error
+    assert "extension.py" not in "".join(shown.error.traceback)
+    assert 'Log in layer "log"' in shown.text
+    assert kernel.evaluate("before") == error
+
+
+@pytest.mark.parametrize(
+    ("first_line", "message"),
+    [
+        ("%%tfinspect --ignroe a", "Did you mean --ignore?"),
+        ("%%tfinspect --ignore a b", "'b' is not an option"),
+        ("%%tfinspect --on", "take no code"),
+        ("%tfinspect --on --off", "--off takes no other options"),
+        ("%tfinspect --ignore a", "need code to watch"),
+    ],
+)
+def test_bad_usage_runs_nothing(kernel, first_line, message):
+    shown = kernel.attempt(f"{first_line}\nran = True")
+    assert message in shown.text
+    assert kernel.evaluate("'ran' in globals()") is False
+
+
+def test_a_syntax_error_runs_nothing_and_names_its_line(kernel):
+    shown = kernel.attempt("%%tfinspect\nran = True\nfit(")
+    assert (shown.error.ename, shown.inspectors) == ("SyntaxError", 0)
+    assert "line 3" in shown.error.evalue
+    assert kernel.evaluate("'ran' in globals()") is False
+
+
+def test_on_watches_every_call_and_shows_only_errors(kernel):
+    kernel.run("%tfinspect --on\n%tfinspect --on --ignore log")
+    assert kernel.run("fit(good); healthy = tfinspect.last()").inspectors == 0
+    assert kernel.evaluate("healthy.calls[0].step_count, healthy.ignored") == (3, ("log",))
+    shown = kernel.run("fit(bad); failed = tfinspect.last()")
+    assert shown.inspectors == 1
+    assert "NaN in fit, step 1" in shown.text
+    assert kernel.run("%tfinspect fit(bad)").inspectors == 1
+    assert "is off" in kernel.run("%tfinspect --off\nlatest = tfinspect.last()").text
+    assert kernel.run("fit(bad);").inspectors == 0
+    assert kernel.evaluate("tfinspect.last() is latest and failed is not healthy")
+    assert "was not on" in kernel.run("%tfinspect --off").text
+
+
+def test_reloading_the_extension_ends_on(kernel):
+    kernel.run("%tfinspect --on\n%reload_ext tfinspect")
+    assert kernel.run("fit(bad);").inspectors == 0
