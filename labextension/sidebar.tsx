@@ -8,8 +8,6 @@ import { Link } from "./link";
 import { reveal } from "./reveal";
 import { NoRun, Runs } from "./runs";
 
-const TITLE = "Tensor Inspector";
-
 export function hostOf(panel: NotebookPanel): Host | undefined {
   const kernel = panel.sessionContext.session?.kernel;
   return kernel ? { client: Link.to(kernel), reveal: (line) => reveal(panel, line) } : undefined;
@@ -22,10 +20,9 @@ export class Sidebar extends Widget {
   constructor(private readonly notebooks: INotebookTracker) {
     super();
     this.id = "tfinspect-sidebar";
-    this.title.caption = TITLE;
+    this.title.caption = "Tensor Inspector";
     this.title.icon = new LabIcon({ name: "tfinspect:icon", svgstr: icon });
-    this.node.setAttribute("role", "region");
-    this.node.setAttribute("aria-label", TITLE);
+
     this.addClass("tfi-sidebar");
     notebooks.currentChanged.connect(this.follow);
     this.follow();

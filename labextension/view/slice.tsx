@@ -1,3 +1,4 @@
+import { useState } from "preact/hooks";
 import type { Heatmap, Tensor } from "../protocol";
 import type { Slice } from "./values";
 
@@ -31,20 +32,13 @@ export function SliceControls({ heatmap, tensor, onSlice, goTo }: Props) {
       <span class="tfi-element">
         <span class="tfi-muted">{at.length ? "At [" : "Value"}</span>
         {at.map((index, n) => (
-          <input
+          <Index
             key={n}
-            type="number"
-            aria-label={`Index on axis ${n}`}
-            min={0}
-            max={(tensor.shape[n] ?? 1) - 1}
-            style={{ "--digits": `${tensor.shape[n]}`.length }}
-            value={index}
-            onChange={({ currentTarget: { valueAsNumber: to } }) =>
-              onSlice({
-                axes,
-                whole,
-                at: at.map((old, m) => (m === n ? Math.trunc(to) || 0 : old)),
-              })
+            axis={n}
+            index={index}
+            length={tensor.shape[n] ?? 1}
+            onChange={(to) =>
+              onSlice({ axes, whole, at: at.map((old, m) => (m === n ? to : old)) })
             }
           />
         ))}
@@ -91,5 +85,32 @@ export function SliceControls({ heatmap, tensor, onSlice, goTo }: Props) {
         )}
       </span>
     </div>
+  );
+}
+
+interface IndexProps {
+  axis: number;
+  index: number;
+  length: number;
+  onChange: (index: number) => void;
+}
+
+/** Moves the heatmap at each keystroke. The text is the user's until they leave the box. */
+function Index({ axis, index, length, onChange }: IndexProps) {
+  const [draft, setDraft] = useState<string>();
+  return (
+    <input
+      type="number"
+      aria-label={`Index on axis ${axis}`}
+      min={0}
+      max={length - 1}
+      style={{ "--digits": `${length}`.length }}
+      value={draft ?? index}
+      onInput={({ currentTarget: { value, valueAsNumber } }) => {
+        setDraft(value);
+        if (Number.isInteger(valueAsNumber)) onChange(valueAsNumber);
+      }}
+      onBlur={() => setDraft(undefined)}
+    />
   );
 }

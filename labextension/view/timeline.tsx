@@ -4,7 +4,7 @@ import { axis, BLUE, Chart, type Figure } from "./chart";
 import { useInspection } from "./inspection";
 
 export const OVERVIEW_HEIGHT = 78;
-const MARGIN = { l: 44, r: 18, t: 6, b: 24 };
+const MARGIN = { l: 48, r: 18, t: 6, b: 24 };
 
 interface Props {
   timeline: TimelineData;
@@ -92,7 +92,7 @@ function draw({ x, y, log }: TimelineData, last: number): Figure {
       yaxis: axis({
         ...magnitudes(y, log),
         visible: y.some((value) => value !== null),
-        ticklabelstandoff: 4,
+        ticklabelstandoff: 7,
       }),
     },
   };
