@@ -160,6 +160,21 @@ def test_no_warning_on_a_head_that_starts_at_zero():
     assert warnings(fit(stack, TUMOURS[:32], BENIGN[:32], "mse", epochs=1)) == []
 
 
+def test_no_warning_on_attention_whose_scores_start_flat():
+    class SelfAttention(layers.MultiHeadAttention):
+        def build(self, shape):
+            super().build(shape, shape)
+
+        def call(self, x):
+            return super().call(x, x)
+
+        def compute_output_spec(self, x):
+            return keras.KerasTensor(x.shape)
+
+    stack = [SelfAttention(2, 4), layers.Flatten(), layers.Dense(10)]
+    assert warnings(fit(stack, IMAGES[:32] / 200, DIGITS[:32], SOFTMAX_LOSS, "sgd", 1)) == []
+
+
 def test_no_warning_on_mixed_precision_with_a_mask_and_a_scale_that_settles():
     def attend(x):
         return tf.nn.softmax(x + tf.cast(tf.one_hot(0, 8) * -1e9, x.dtype))

@@ -4,6 +4,7 @@ import pytest
 
 from tests.live_kernel import live_kernel
 
+SLOW_TO_IMPORT = ("tensorflow", "keras", "ml_dtypes", "pandas", "ipywidgets")
 SET_UP = """
 import keras, numpy as np, tensorflow as tf, tfinspect
 
@@ -30,7 +31,7 @@ bad[5, 1] = -1
 def started(tmp_path_factory):
     with live_kernel(tmp_path_factory.mktemp("magic")) as kernel:
         kernel.run("%load_ext tfinspect\nimport sys")
-        imported = kernel.evaluate("[m for m in ('tensorflow', 'keras') if m in sys.modules]")
+        imported = kernel.evaluate(f"[name for name in {SLOW_TO_IMPORT} if name in sys.modules]")
         greeting = kernel.run("%tfinspect").text
         kernel.run(SET_UP)
         yield kernel, imported, greeting
@@ -41,7 +42,7 @@ def kernel(started):
     return started[0]
 
 
-def test_loading_imports_no_tensorflow_and_says_how_to_begin(started):
+def test_loading_imports_nothing_slow_and_says_how_to_begin(started):
     _, imported, greeting = started
     assert imported == []
     assert "no run yet" in greeting
@@ -128,6 +129,7 @@ def test_an_exception_passes_through_and_the_run_is_still_shown(kernel, error):
         ("%%tfinspect --ignore a b", "'b' is not an option"),
         ("%%tfinspect --on", "take no code"),
         ("%tfinspect --on --off", "--off takes no other options"),
+        ("%%tfinspect --save-to .", "is a folder"),
         ("%tfinspect --ignore a", "need code to watch"),
     ],
 )
@@ -141,6 +143,15 @@ def test_a_syntax_error_runs_nothing_and_names_its_line(kernel):
     shown = kernel.attempt("%%tfinspect\nran = True\nfit(")
     assert (shown.error.ename, shown.inspectors) == ("SyntaxError", 0)
     assert "line 3" in shown.error.evalue
+    assert kernel.evaluate("'ran' in globals()") is False
+
+
+@pytest.mark.parametrize("line", ["%tfinspect ran = True", "%tfinspect --on"])
+def test_a_keras_that_cannot_be_watched_is_refused_with_the_reason(kernel, line):
+    kernel.run("import os; os.environ['TF_USE_LEGACY_KERAS'] = '1'")
+    shown = kernel.attempt(line)
+    kernel.run("del os.environ['TF_USE_LEGACY_KERAS']")
+    assert "UsageError: tfinspect needs Keras 3" in shown.text
     assert kernel.evaluate("'ran' in globals()") is False
 
 

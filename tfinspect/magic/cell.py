@@ -41,7 +41,7 @@ def compile_code(shell: Any, code: str, *, below_magic: bool) -> Compiled:
     return Compiled(
         shell.compile(tree, file, "exec"),
         last and shell.compile(ast.Expression(last.value), file, "eval"),
-        bool(DisplayHook.semicolon_at_end_of_expression(source)),  # type: ignore[no-untyped-call]
+        bool(DisplayHook.semicolon_at_end_of_expression(source)),
     )
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
@@ -17,9 +18,10 @@ from IPython.core.magic import (
 from tfinspect import history, inspector
 from tfinspect.magic.arguments import Arguments, parse
 from tfinspect.magic.cell import Compiled, compile_code
+from tfinspect.watch import Options
 
 if TYPE_CHECKING:
-    from tfinspect.watch import Options, Standing
+    from tfinspect.watch import Standing
 
 
 def load_ipython_extension(shell: Any) -> None:
@@ -86,14 +88,12 @@ class TfinspectMagics(Magics):
             standing.stop()
 
     def _switch_on(self, options: Options) -> None:
-        from tfinspect.watch import Standing
-
         self.switch_off()
-        try:
+        with _as_usage_error(RuntimeError):
+            from tfinspect.watch import Standing
+
             standing = Standing(options, inspector.show)
             standing.start()
-        except RuntimeError as refusal:
-            raise UsageError(str(refusal)) from None
         self._standing = standing
         self.shell.events.register("post_run_cell", self._end_cell)
         print("tfinspect is watching every Keras call in this kernel, until %tfinspect --off.")
@@ -104,14 +104,12 @@ class TfinspectMagics(Magics):
 
     def _watch(self, code: Compiled, options: Options, local_ns: Any) -> Any:
         __tracebackhide__ = True
-        from tfinspect.watch import Session
-
         earlier = history.last()
         watching = ExitStack()
-        try:
+        with _as_usage_error(RuntimeError):
+            from tfinspect.watch import Session
+
             run = watching.enter_context(Session(options, quiet=True))
-        except RuntimeError as refusal:
-            raise UsageError(str(refusal)) from None
         try:
             with watching:
                 return code.run(self.shell.user_global_ns, local_ns)
@@ -141,9 +139,14 @@ def _check_form(arguments: Arguments, cell: str | None) -> None:
 
 
 def _options(arguments: Arguments) -> Options:
-    from tfinspect.watch import Options
-
-    try:
+    with _as_usage_error(TypeError, ValueError):
         return Options.of(**arguments.options)
-    except (TypeError, ValueError) as error:
-        raise UsageError(str(error)) from None
+
+
+@contextmanager
+def _as_usage_error(*kinds: type[Exception]) -> Iterator[None]:
+    """IPython prints a `UsageError` as one line, which suits a bad option or another backend."""
+    try:
+        yield
+    except kinds as refusal:
+        raise UsageError(str(refusal)) from None

@@ -17,10 +17,11 @@ LOSS_WINDOW = 3
 
 
 def vanishing_gradient(checkup: Checkup) -> Iterator[Finding]:
-    gradients = _weight_gradients(checkup.latest)
+    # Attention's queries and keys scale each other's gradients, and may start out this quiet.
+    gradients = [d for d in _weight_gradients(checkup.latest) if d.layer not in ("query", "key")]
     if not gradients:
         return
-    # Only the first layer: deeper ones, such as attention's keys, often start out this quiet.
+    # Only the first layer: a quiet one further in, as behind a residual gate, holds nothing back.
     first, strongest = gradients[0], max(gradients, key=_peak)
     scale = _scale(checkup.latest)
     least, most = _peak(first) / scale, _peak(strongest) / scale

@@ -5,22 +5,15 @@ import io
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from tfinspect.record.archive import codec
 from tfinspect.record.archive.container import Container
 from tfinspect.record.step import NotKeptError
 from tfinspect.record.summary import Array
-
-# `.npy` forgets these dtypes, so their bits are stored as unsigned integers.
-_EXTENDED = {
-    name: np.dtype(kind)
-    for name, kind in vars(ml_dtypes).items()
-    if isinstance(kind, type) and issubclass(kind, np.generic)
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,10 +27,20 @@ class Stored:
     """For strings: each one's length, in the array's shape. `data` holds their bytes in a row."""
 
 
+@cache
+def _extended() -> dict[str, np.dtype[Any]]:
+    """The dtypes that `.npy` forgets, such as bfloat16. Their bits are stored as integers."""
+    import ml_dtypes  # It takes over a second to import.
+
+    kinds = (kind for kind in vars(ml_dtypes).values() if isinstance(kind, type))
+    return {kind.__name__: np.dtype(kind) for kind in kinds if issubclass(kind, np.generic)}
+
+
+@cache
 def item_size(dtype: str) -> int | None:
     """The bytes in one element, or `None` where that depends on the value."""
     try:
-        return np.dtype(_EXTENDED.get(dtype, dtype)).itemsize or None
+        return np.dtype(_extended().get(dtype, dtype)).itemsize or None
     except TypeError:
         return None
 
@@ -51,7 +54,7 @@ class ArrayWriter:
 
     def add(self, array: Array) -> Stored:
         """Raises `NotKeptError` for objects other than strings, which would take pickle."""
-        if array.dtype.name in _EXTENDED:
+        if array.dtype.name in _extended():
             return Stored(self._write(array.view(f"u{array.itemsize}")), dtype=array.dtype.name)
         if not array.dtype.hasobject:
             return Stored(self._write(array))
@@ -100,7 +103,7 @@ class ArrayReader:
             if stored not in self._strings:
                 self._strings[stored] = _split(data.tobytes(), self._read(stored.lengths))
             return self._strings[stored]
-        return data if stored.dtype is None else data.view(_EXTENDED[stored.dtype])
+        return data if stored.dtype is None else data.view(_extended()[stored.dtype])
 
     def get_nest(self, data: Any) -> Any:
         match data:

@@ -21,7 +21,7 @@ MAX_BYTES = 2 << 30
 _HEADER = "tfinspect.json"
 _HEADER_LIMIT = 1 << 12
 # Tensors of floats barely shrink, and deflating them takes many times as long as writing them.
-_LARGEST_DEFLATED_ARRAY = 1 << 20
+_LARGEST_DEFLATED_ARRAY = 1 << 12
 # What zipfile, json and NumPy raise on bytes that are not what they should be.
 _DAMAGE = (
     ArithmeticError,
