@@ -1,3 +1,4 @@
+import { signalToPromise } from "@jupyterlab/coreutils";
 import { type Kernel, KernelMessage } from "@jupyterlab/services";
 import { Client, GONE } from "./client";
 import type { Request } from "./protocol";
@@ -46,7 +47,11 @@ export class Link extends Client {
     const { kernel } = this;
     if (kernel.isDisposed || this.loaded === false) throw new NotLoadedError(GONE);
     if (kernel.connectionStatus === "disconnected") throw new Error(OFFLINE);
-    const subshell = await (this.subshell ??= openSubshell(kernel));
+    await this.connected();
+    const subshell = await (this.subshell ??= openSubshell(kernel).catch((error: unknown) => {
+      this.subshell = undefined;
+      throw error;
+    }));
     this.loaded ??= (await this.probe(subshell)) || this.loaded === true;
     if (!this.loaded) throw new NotLoadedError(GONE);
     // A replay takes its turn among the cells: it never slows one, and it can be interrupted.
@@ -59,6 +64,12 @@ export class Link extends Client {
       content: { comm_id: `${TARGET}.${inTurn ? "shell" : "subshell"}`, data: request as never },
     });
     kernel.sendShellMessage(message, false).done.catch(() => undefined);
+  }
+
+  private async connected(): Promise<void> {
+    while (this.kernel.connectionStatus === "connecting") {
+      await signalToPromise(this.kernel.connectionStatusChanged);
+    }
   }
 
   /** Whether tfinspect was loaded before this page was. From then on, its events tell. */

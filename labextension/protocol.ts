@@ -85,7 +85,7 @@ export interface Finding {
   source: Source | null;
   message: string;
   fix: string;
-  located: boolean;
+  node: string | null;
   ignorable: boolean;
 }
 

@@ -25,11 +25,11 @@ function draw(
   const most = Math.max(1, ...counts, ...special.map(({ count }) => count));
   // The values that have no place on the number line get a small chart of their own beside it.
   const share = counts.length ? (special.length * 34) / (width - 50) : 1;
-  const spare = Math.max(0, 8 - counts.length) / 2;
+  const spare = Math.max(0, width / 64 - counts.length) / 2;
   const room = Math.max(4, Math.floor((width * (1 - share)) / Math.max(ticks.length, 1) / 7));
   const short = (text: string) => (text.length > room ? `${text.slice(0, room)}…` : text);
   const hover = (label: string, count = 0) => plain(`${label}: ${count.toLocaleString("en")}`);
-  const side = counts.length ? 0 : (8 - special.length) / 2;
+  const side = counts.length ? 0 : Math.max(0, width / 50 - special.length) / 2;
   return {
     data: [
       {
@@ -72,8 +72,8 @@ function draw(
       yaxis: axis({
         type: log ? "log" : "linear",
         range: log ? [-0.3, Math.log10(most) + 0.02] : [0, most * 1.02],
-        tickvals: [log ? 1 : 0, most],
-        ticktext: [log ? "1" : "0", brief(most)],
+        tickvals: log ? [1, most] : [most],
+        ticktext: log ? ["1", brief(most)] : [brief(most)],
         ticklabelstandoff: 3,
       }),
     },

@@ -21,7 +21,12 @@ export function Tensor({ tensor, step, active }: Props) {
       {tensor ? (
         <>
           <div class="tfi-heading">
-            <b>{tensor.name}</b> <span class="tfi-muted">{tensor.type}</span>{" "}
+            <b>
+              {tensor.name
+                .split("/")
+                .flatMap((part, n) => (n ? ["/", <wbr key={n} />, part] : [part]))}
+            </b>{" "}
+            <span class="tfi-muted">{tensor.type}</span>{" "}
             {tensor.python && <Copy key={tensor.python} code={tensor.python} />}
           </div>
           {tensor.loop && <Loop loop={tensor.loop} select={select} />}

@@ -102,18 +102,21 @@ function draw({ x, y, log }: TimelineData, last: number): Figure {
 export function magnitudes(values: (number | null)[], log: boolean) {
   const shown = values.filter((value): value is number => value !== null && (!log || value > 0));
   const tickvals = shown.length ? [...new Set([Math.min(...shown), Math.max(...shown)])] : [];
+  const apart = (digits: number) =>
+    new Set(tickvals.map((v) => brief(v, digits))).size === tickvals.length;
+  const digits = [2, 3, 4].find(apart) ?? 5;
   return {
     type: log ? ("log" as const) : ("linear" as const),
     tickvals,
-    ticktext: tickvals.map(brief),
+    ticktext: tickvals.map((value) => brief(value, digits)),
   };
 }
 
-export function brief(value: number): string {
+export function brief(value: number, digits = 2): string {
   const size = Math.abs(value);
   const text =
     size && (size >= 1e5 || size < 1e-3)
-      ? value.toExponential(0).replace("+", "")
-      : `${size >= 100 ? Math.round(value) : +value.toPrecision(2)}`;
+      ? value.toExponential(digits - 2).replace("+", "")
+      : `${size >= 10 ** digits ? Math.round(value) : +value.toPrecision(digits)}`;
   return text.replaceAll("-", "−");
 }

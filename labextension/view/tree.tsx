@@ -35,7 +35,8 @@ export function Tree({ tree, jumps, filter }: { tree: TreeData; jumps: number; f
     if (!element || !size.height) return;
     const top = (tree.cursor === null ? 0 : cursor) * ROW_HEIGHT;
     const above = scrollTop - top;
-    const below = top + ROW_HEIGHT - scrollTop - size.height;
+    // After a jump, what follows the row matters too.
+    const below = top + ROW_HEIGHT * (focused.current ? 1 : 3) - scrollTop - size.height;
     const near = focused.current && Math.max(above, below) <= 2 * ROW_HEIGHT;
     const middle = Math.round((top - size.height / 2) / ROW_HEIGHT) * ROW_HEIGHT;
     if (above > 0) element.scrollTop = near ? top : middle;

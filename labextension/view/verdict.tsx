@@ -103,7 +103,7 @@ function Details({ finding, live }: { finding: Finding; live: boolean }) {
   const inspection = useInspection();
   const { key, op, layer, source } = finding;
   const link = (content: ComponentChildren) =>
-    live && finding.located ? (
+    live && finding.node ? (
       <button
         class="tfi-link"
         title={`Show in the tree${finding.path ? `: ${finding.path}` : ""}`}
@@ -120,7 +120,9 @@ function Details({ finding, live }: { finding: Finding; live: boolean }) {
         <p>
           {op && (layer ? <b>{op}</b> : link(<b>{op}</b>))}
           {layer && (op ? " in layer " : "Layer ")}
-          {layer && link(layer)}
+          {layer
+            ? link(layer)
+            : op && finding.node && <span class="tfi-muted"> ({finding.node})</span>}
           {source && (op ?? layer) && ", "}
           {source && <SourceLink source={source} />}
         </p>

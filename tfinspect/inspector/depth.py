@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tfinspect.inspector.outline import Item, Outline
+from tfinspect.inspector.outline import Item, Outline, is_value
 from tfinspect.inspector.text import Json, badges, number
 from tfinspect.record import Dump
 
@@ -25,17 +25,13 @@ def _leaves(group: Item) -> list[Item]:
 
 def _dumps_in(group: Item) -> list[Dump]:
     """What a layer's gradient ops hand on to other layers, or else all that they compute."""
-    dumps = [d for op in group.children if op.kind == "op" for d in op.dumps if _is_value(d)]
+    dumps = [d for op in group.children if op.kind == "op" for d in op.dumps if is_value(d)]
     if not dumps:
         return []
     trace = dumps[0].step.trace
     inside = {dump.index for dump in dumps}
     leaving = [d for d in dumps if not inside.issuperset(trace.consumers.get(d.index, ()))]
     return leaving or dumps
-
-
-def _is_value(dump: Dump) -> bool:
-    return not dump.node.bookkeeping and ("float" in dump.dtype or "complex" in dump.dtype)
 
 
 def _point(dumps: list[Dump], intended: bool = False) -> Json | None:

@@ -22,7 +22,7 @@ class Item:
     path: str | None = None
     children: list[Item] = field(default_factory=list)
     dumps: list[Dump] = field(default_factory=list)
-    """An op's dumps. For a layer, the last one made in it, which is normally its output."""
+    """An op's dumps. For a layer, its output."""
     ops: int = 0
     nan: bool = False
     inf: bool = False
@@ -108,9 +108,14 @@ class Outline:
         return group
 
 
+def is_value(dump: Dump) -> bool:
+    """An activation, weight or gradient, as opposed to a mask, an index or a shape."""
+    return not dump.node.bookkeeping and ("float" in dump.dtype or "complex" in dump.dtype)
+
+
 def _sum_up(group: Item) -> None:
     """Count a group's ops, and order its rows by when their real work begins."""
-    last: Dump | None = None
+    latest = []
     for child in group.children:
         if child.kind == "layer":
             _sum_up(child)
@@ -121,10 +126,23 @@ def _sum_up(group: Item) -> None:
             group.ops += 1
         group.nan = group.nan or child.nan
         group.inf = group.inf or child.inf
-        if child.dumps and (last is None or child.dumps[-1].index > last.index):
-            last = child.dumps[-1]
-    group.dumps = [] if last is None else [last]
+        latest += child.dumps[-1:]
+    group.dumps = [_output(group, latest)] if latest else []
     group.children.sort(key=_start)
+
+
+def _output(group: Item, dumps: list[Dump]) -> Dump:
+    """The last value that leaves a layer. Its last op may only make a mask, or go unused."""
+    if group.kind != "layer" or group.phase != "forward":
+        return dumps[-1]
+    inside = f"{group.path}/"
+
+    def leaves(dump: Dump) -> bool:
+        readers = (d for d in dump.consumers if d.phase != "backward" and is_value(d))
+        return any(not f"{reader.layer_path}/".startswith(inside) for reader in readers)
+
+    values = sorted(filter(is_value, dumps), key=lambda dump: -dump.index) or dumps[-1:]
+    return next(filter(leaves, values), values[0])
 
 
 def _start(item: Item) -> int:

@@ -97,7 +97,7 @@ def _describe(finding: Finding, run: Run) -> Json:
         "source": source(finding.site),
         "message": finding.message,
         "fix": finding.fix,
-        "located": finding.dump is not None,
+        "node": finding.dump.node_name if finding.dump else None,
         "ignorable": path is not None and finding.kind == "non_finite" and not run.is_ignored(path),
     }
 

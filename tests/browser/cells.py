@@ -1,0 +1,100 @@
+"""The code that the browser tests put in their notebooks."""
+
+SETUP = """
+%load_ext tfinspect
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers
+
+import tfinspect
+"""
+
+# The mask's -inf is intended. One sequence is all padding, and softmax turns its row into NaN.
+MODEL = """
+class Scores(layers.Layer):
+    def call(self, x):
+        return tf.matmul(x, x, transpose_b=True) / 2.0
+
+
+class HidePadding(layers.Layer):
+    def call(self, scores, keep):
+        return tf.where(keep[:, None, :] > 0, scores, -np.inf)
+
+
+class Attend(layers.Layer):
+    def call(self, scores, values):
+        weights = tf.nn.softmax(scores)
+        return tf.reduce_mean(weights @ values, axis=1)
+
+
+def build():
+    keras.utils.set_random_seed(0)
+    tokens, keep = keras.Input((5, 4), name="tokens"), keras.Input((5,), name="keep")
+    h = layers.Dense(4, name="project")(tokens)
+    scores = HidePadding(name="hide_padding")(Scores(name="scores")(h), keep)
+    h = Attend(name="attend")(scores, h)
+    model = keras.Model([tokens, keep], layers.Dense(1, name="head")(h), name="net")
+    model.compile(keras.optimizers.SGD(0.004), "mse")
+    return model
+
+
+rng = np.random.default_rng(0)
+x = rng.normal(size=(8000, 5, 4)).astype("float32")
+lengths = rng.integers(2, 6, size=8000)
+lengths[6789] = 0
+keep = (np.arange(5) < lengths[:, None]).astype("float32")
+y = (x[:, :, 0] * keep).sum(axis=1) / np.maximum(lengths, 1) + 1.5
+"""
+
+FIT = """
+%%tfinspect
+model = build()
+history = model.fit([x, keep], y, shuffle=False, verbose=0)
+"""
+
+LOOP = """
+%%tfinspect
+class Balance(layers.Layer):
+    state_size = 2
+
+    def call(self, deposit, states):
+        balance = states[0] + deposit
+        return tf.math.log(balance), [balance]
+
+
+deposits = np.ones((8, 300, 2), "float32")
+deposits[3, 4] = -5000
+ledger = keras.Sequential([keras.Input((300, 2)), layers.RNN(Balance(), return_sequences=True)])
+sizes = ledger.predict(deposits, verbose=0)
+"""
+
+NAME = "<b><img src=x onerror=alert(1)>"
+MARKUP = f"""
+%%tfinspect
+class Measure(layers.Layer):
+    def call(self, words):
+        return tf.math.log(-tf.cast(tf.strings.length(words), "float32"))
+
+
+words = keras.Input((1,), dtype="string")
+reader = keras.Model(words, Measure(name={NAME!r})(words))
+reader.compile(run_eagerly=True)  # A graph takes no such name.
+sizes = reader.predict(tf.constant([['<a href="x">link</a>']] * 2), verbose=0)
+"""
+
+# Trains on healthy rows until the file "fail" appears, and ends when "stop" does.
+ENDLESS = """
+%%tfinspect --no-stop
+import pathlib, time
+
+
+def batches():
+    while not pathlib.Path("stop").exists():
+        time.sleep(0.02)
+        rows = slice(6784, 6816) if pathlib.Path("fail").exists() else slice(0, 32)
+        yield (x[rows], keep[rows]), y[rows]
+
+
+history = build().fit(batches(), verbose=0)
+"""

@@ -1,0 +1,256 @@
+"""A real Jupyter server, a real Chromium, and the few moves that a test makes in them."""
+
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import nbformat
+from playwright.sync_api import expect, sync_playwright
+
+ROOT = Path(__file__).parents[2]
+PATIENCE = 90_000
+BROWSER_FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+SERVER_FLAGS = [
+    "--no-browser",
+    "--ServerApp.allow_root=True",
+    "--ServerApp.ip=127.0.0.1",
+    "--ServerApp.port=0",
+    "--LabApp.expose_app_in_browser=True",
+    "--JupyterNotebookApp.expose_app_in_browser=True",
+    "--LabApp.news_url=None",
+    "--LabApp.extension_manager=readonly",
+    "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+]
+KERNEL = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
+
+expect.set_options(timeout=PATIENCE / 3)
+
+
+@dataclass
+class Server:
+    url: str
+    token: str
+    folder: Path
+
+
+@contextmanager
+def jupyter_server(home, python=sys.executable):
+    """JupyterLab and Notebook 7 on a free port, with none of the user's own settings."""
+    folder, token = home / "notebooks", secrets.token_hex()
+    folder.mkdir()
+    places = ["JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"]
+    environment = {
+        **os.environ,
+        **{name: str(home / name.lower()) for name in places},
+        "JUPYTER_TOKEN": token,
+        "TF_CPP_MIN_LOG_LEVEL": "3",
+    }
+    settings = home / "jupyter_config_dir/lab/user-settings/@jupyterlab/apputils-extension"
+    settings.mkdir(parents=True)
+    (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
+    log = home / "server.log"
+    with log.open("w") as output:
+        command = [python, "-m", "jupyterlab", *SERVER_FLAGS]
+        process = subprocess.Popen(command, cwd=folder, env=environment, stderr=output)
+    try:
+        deadline = time.monotonic() + PATIENCE / 1000
+        while not list(home.glob("jupyter_runtime_dir/jpserver-*.html")):
+            assert process.poll() is None, log.read_text()
+            assert time.monotonic() < deadline, log.read_text()
+            time.sleep(0.1)
+        (info,) = home.glob("jupyter_runtime_dir/jpserver-*.json")
+        yield Server(json.loads(info.read_text())["url"], token, folder)
+    finally:
+        process.terminate()
+        process.wait()
+
+
+@contextmanager
+def chromium():
+    path = os.environ.get("TFINSPECT_CHROMIUM") or shutil.which("chromium")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=path, args=BROWSER_FLAGS)
+        yield browser
+        browser.close()
+
+
+@contextmanager
+def visit(browser, server, **options):
+    """A page of its own. Its kernels end with it."""
+    context = browser.new_context(**{"viewport": {"width": 1400, "height": 1100}, **options})
+    context.grant_permissions(["clipboard-read", "clipboard-write"])
+    context.set_default_timeout(PATIENCE)
+    try:
+        yield Lab(context.new_page(), server)
+    finally:
+        sessions, query = f"{server.url}api/sessions", {"token": server.token}
+        for session in context.request.get(sessions, params=query).json():
+            context.request.delete(f"{sessions}/{session['id']}", params=query)
+        context.close()
+
+
+class Lab:
+    def __init__(self, page, server):
+        self.page, self.server = page, server
+        self.sidebar = page.locator("#tfinspect-sidebar")
+        self.notebook = page.locator(".jp-NotebookPanel:not(.lm-mod-hidden)")
+        self.inline = self.notebook.locator(".tfinspect").last
+        self.requests, self.errors = [], []
+        page.on("request", lambda request: self.requests.append(request.url))
+        page.on("pageerror", lambda error: self.errors.append(error.stack))
+        page.on("dialog", lambda dialog: dialog.accept())
+
+    def start(self, name, app="lab"):
+        """Load the page with a new notebook."""
+        self._write(name)
+        route = f"lab/workspaces/{secrets.token_hex(4)}/tree" if app == "lab" else "notebooks"
+        self.page.goto(f"{self.server.url}{route}/{name}?token={self.server.token}")
+        self.wait_for_notebook(name)
+        if app == "lab":
+            self.page.evaluate("jupyterapp.shell.collapseLeft()")
+
+    def open(self, name):
+        self._write(name)
+        self.command("docmanager:open", path=name)
+        self.wait_for_notebook(name)
+
+    def wait_for_notebook(self, name):
+        self.page.wait_for_function(
+            """name => {
+                const panel = window.jupyterapp?.shell.currentWidget;
+                return panel?.context?.path === name && panel.context.isReady
+                    && panel.sessionContext.session?.kernel?.connectionStatus === "connected";
+            }""",
+            arg=name,
+        )
+        expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
+
+    def command(self, name, **arguments):
+        self.page.evaluate(
+            "async ([name, args]) => { await jupyterapp.commands.execute(name, args); }",
+            [name, arguments],
+        )
+
+    def run(self, source, wait=True):
+        """Add a cell at the end and run it. Gives its text, and fails if it raises."""
+        outputs = self.page.evaluate(
+            """async ([source, wait]) => {
+                const notebook = jupyterapp.shell.currentWidget.content;
+                notebook.model.sharedModel.addCell({ cell_type: "code", source, metadata: { trusted: true } });
+                notebook.activeCellIndex = notebook.widgets.length - 1;
+                const cell = notebook.activeCell;
+                const running = jupyterapp.commands.execute("notebook:run-cell");
+                if (!wait) return [];
+                await running;
+                return cell.model.outputs.toJSON();
+            }""",
+            [source.strip(), wait],
+        )
+        raised = [line for output in outputs for line in output.get("traceback", [])]
+        assert not raised, "\n".join(raised)
+        texts = (o.get("text") or o.get("data", {}).get("text/plain", "") for o in outputs)
+        return "".join("".join(text) for text in texts).strip()
+
+    def evaluate(self, expression):
+        """An expression's `repr`, with no cell to scroll the notebook."""
+        result = self.page.evaluate(
+            """async value => {
+                const { kernel } = jupyterapp.shell.currentWidget.sessionContext.session;
+                const request = { code: "", silent: true, user_expressions: { value } };
+                return (await kernel.requestExecute(request).done).content.user_expressions.value;
+            }""",
+            expression,
+        )
+        assert result["status"] == "ok", result
+        return result["data"]["text/plain"]
+
+    def delete_cells_after(self, count):
+        self.page.evaluate(
+            """count => {
+                const { sharedModel } = jupyterapp.shell.currentWidget.model;
+                sharedModel.deleteCellRange(count, sharedModel.cells.length);
+            }""",
+            count,
+        )
+
+    def show_sidebar(self):
+        self.command("tfinspect:open")
+        expect(self.sidebar).to_be_visible()
+
+    def set_theme(self, theme):
+        self.command("apputils:change-theme", theme=f"JupyterLab {theme}")
+        expect(self.page.locator(f'body[data-jp-theme-name="JupyterLab {theme}"]')).to_be_attached()
+        expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
+
+    def save(self):
+        self.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+
+    def serious_violations(self):
+        """What axe finds in the inspectors on the page."""
+        self.page.add_script_tag(path=ROOT / "node_modules/axe-core/axe.min.js")
+        found = self.page.evaluate("axe.run('.tfinspect')")["violations"]
+        return [
+            (violation["id"], node["html"], node["failureSummary"])
+            for violation in found
+            for node in violation["nodes"]
+            if violation["impact"] in ("serious", "critical")
+        ]
+
+    def picture(self, target, name):
+        if folder := os.environ.get("TFINSPECT_PICTURES"):
+            self.page.mouse.move(0, 0)
+            self.page.evaluate("document.activeElement.blur()")
+            self.page.wait_for_timeout(1500)
+            target.screenshot(path=Path(folder) / f"{name}.png")
+
+    def _write(self, name):
+        path = self.server.folder / name
+        if not path.exists():
+            cells = [nbformat.v4.new_markdown_cell(f"# {path.stem}")]
+            nbformat.write(nbformat.v4.new_notebook(metadata=KERNEL, cells=cells), path)
+
+
+def findings(view):
+    return view.get_by_role("region", name="Findings")
+
+
+def tensor(view):
+    return view.get_by_role("region", name="Tensor", exact=True)
+
+
+def origin(view):
+    return view.locator('[role="treeitem"][aria-current="true"]')
+
+
+def selected(view):
+    return view.locator('[role="treeitem"][aria-selected="true"]')
+
+
+def row(view, label):
+    named = view.page.locator(".tfi-label").get_by_text(label, exact=True)
+    return view.get_by_role("treeitem").filter(has=named).first
+
+
+def switch(view, layer):
+    return view.get_by_role("switch", name=f"Ignore {layer}", exact=True).first
+
+
+def search(view):
+    return view.get_by_role("searchbox", name="Filter nodes")
+
+
+def bars(view):
+    return tensor(view).locator(".tfi-histogram .bars .point")

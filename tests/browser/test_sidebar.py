@@ -1,0 +1,131 @@
+"""The sidebar on a real kernel."""
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.browser import cells
+from tests.browser.lab import bars, findings, origin, row, search, selected, switch, tensor
+
+BUSY = "jupyterapp.shell.currentWidget.sessionContext.session.kernel.status === 'busy'"
+
+
+@pytest.fixture(scope="module")
+def notebook(lab):
+    lab.start("sidebar.ipynb")
+    lab.page.get_by_title("Tensor Inspector").click()
+    expect(lab.sidebar).to_contain_text("%%tfinspect")
+    lab.run(cells.SETUP)
+    lab.run(cells.MODEL)
+    return lab
+
+
+@pytest.fixture
+def failed(notebook):
+    notebook.run(cells.FIT)
+    expect(origin(notebook.inline)).to_contain_text("Select")
+    expect(origin(notebook.sidebar)).to_contain_text("Select")
+    return notebook
+
+
+def test_it_shares_one_state_with_the_inline_widget(failed):
+    lab, inline, sidebar = failed, failed.inline, failed.sidebar
+    switch(sidebar, "hide_padding").click()
+    expect(origin(inline)).to_contain_text("Softmax")
+    expect(switch(inline, "hide_padding")).to_be_checked()
+    assert "hide_padding" in lab.evaluate("tfinspect.last().ignored")
+
+    row(inline, "Mean").click()
+    expect(selected(sidebar)).to_contain_text("Mean")
+    expect(bars(sidebar).first).to_be_attached()
+
+    switch(inline, "hide_padding").click()
+    expect(origin(sidebar)).to_contain_text("Select")
+    assert lab.evaluate("list(tfinspect.last().ignored)") == "[]"
+
+
+def test_it_lists_the_runs_and_follows_a_new_one(failed):
+    lab, runs = failed, failed.sidebar.get_by_label("Run", exact=True)
+    lab.run("%tfinspect loss = model.evaluate([x[:64], keep[:64]], y[:64], verbose=0)")
+    expect(findings(lab.sidebar)).to_contain_text("No errors found")
+    expect(row(lab.sidebar, "Forward")).to_be_visible()
+    runs.select_option(index=1)
+    expect(findings(lab.sidebar)).to_contain_text("NaN in fit")
+
+
+def test_it_survives_a_reload_and_makes_no_second_subshell(failed):
+    lab = failed
+    switch(lab.sidebar, "hide_padding").click()
+    expect(origin(lab.sidebar)).to_contain_text("Softmax")
+    subshells = "get_ipython().kernel.shell_channel_thread.manager.list_subshell()"
+    before = lab.evaluate(subshells)
+    lab.save()
+    lab.page.reload()
+    lab.wait_for_notebook("sidebar.ipynb")
+    lab.show_sidebar()
+    expect(origin(lab.sidebar)).to_contain_text("Softmax")
+    lab.command("notebook:move-cursor-down")
+    lab.page.evaluate("jupyterapp.shell.currentWidget.content.scrollToItem(99)")
+    expect(origin(lab.inline)).to_contain_text("Softmax")
+    assert lab.evaluate(subshells) == before
+
+
+def test_it_follows_the_active_notebook(failed):
+    lab = failed
+    lab.evaluate("tfinspect.last().save('shared.tfinspect')")
+    lab.open("second.ipynb")
+    expect(lab.sidebar).to_contain_text("no runs yet")
+    lab.run("import tfinspect\nrun = tfinspect.load('shared.tfinspect')\nrun")
+    switch(lab.sidebar, "hide_padding").click()
+    expect(origin(lab.sidebar)).to_contain_text("Softmax")
+    assert lab.evaluate("'tensorflow' in __import__('sys').modules") == "False"
+
+    lab.open("sidebar.ipynb")
+    expect(origin(lab.sidebar)).to_contain_text("Select")
+    lab.open("second.ipynb")
+    expect(origin(lab.sidebar)).to_contain_text("Softmax")
+    lab.save()
+    lab.page.evaluate("jupyterapp.shell.currentWidget.dispose()")
+    expect(origin(lab.sidebar)).to_contain_text("Select")
+
+
+def test_it_is_live_and_answers_clicks_during_a_fit(notebook):
+    lab, sidebar = notebook, notebook.sidebar
+    lab.run(cells.ENDLESS, wait=False)
+    try:
+        expect(findings(sidebar)).to_contain_text("Watching")
+        curve = sidebar.locator(".tfi-timeline .js-line")
+        expect(curve).not_to_have_attribute("d", curve.get_attribute("d"))
+
+        (lab.server.folder / "fail").touch()
+        expect(findings(sidebar)).to_contain_text("NaN in fit")
+        switch(sidebar, "hide_padding").click()
+        expect(origin(sidebar)).to_contain_text("Softmax")
+        expect(tensor(sidebar).locator(".tfi-histogram .x2tick")).to_have_text(["NaN"])
+        search(sidebar).fill("head")
+        expect(row(sidebar, "attend")).to_have_count(0)
+        lab.page.wait_for_function(BUSY)
+    finally:
+        (lab.server.folder / "stop").touch()
+    assert "hide_padding" in lab.evaluate("tfinspect.last().ignored")
+    lab.page.wait_for_function(f"!({BUSY})")
+
+
+def test_a_restart_or_a_dead_kernel_gets_a_message(failed):
+    lab = failed
+    lab.evaluate("tfinspect.last().save('before.tfinspect')")
+    lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    expect(lab.sidebar).to_contain_text("no runs yet")
+    expect(lab.inline.get_by_role("alert")).to_contain_text("stopped or restarted")
+    expect(findings(lab.inline)).to_contain_text("NaN in fit")
+
+    lab.run("%load_ext tfinspect\nimport tfinspect\nrun = tfinspect.load('before.tfinspect')")
+    expect(origin(lab.sidebar)).to_contain_text("Select")
+    lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+    expect(lab.sidebar).to_contain_text("no kernel")
+    lab.save()
+    lab.page.evaluate("jupyterapp.shell.currentWidget.dispose()")
+    expect(lab.sidebar).to_contain_text("No notebook is open")
+
+    lab.open("sidebar.ipynb")
+    expect(findings(lab.notebook).first).to_contain_text("Softmax in layer")
+    expect(lab.notebook.get_by_text("model not found").first).to_be_hidden()

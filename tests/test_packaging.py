@@ -1,0 +1,48 @@
+"""A wheel built from a clean copy of the sources holds a fresh front end, and needs no Node."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+UV = os.environ.get("UV", "uv")
+SOURCES = [
+    "tfinspect",
+    "labextension",
+    ".gitignore",
+    ".npmrc",
+    "LICENSE",
+    "README.md",
+    "package.json",
+    "package-lock.json",
+    "pyproject.toml",
+    "tsconfig.json",
+]
+
+
+def test_a_wheel_holds_a_fresh_front_end_and_installs_without_node(tmp_path):
+    source, prefix = tmp_path / "source", tmp_path / "prefix"
+    source.mkdir()
+    for name in SOURCES:
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
+    for stale in ("widget.js", "left_over.js"):
+        (source / "tfinspect/inspector/static" / stale).write_text("stale")
+
+    subprocess.run([UV, "build", "--quiet", "--wheel", source, "-o", tmp_path], check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        static = {Path(name).name for name in archive.namelist() if "/inspector/static/" in name}
+        assert static == {"plotly.js", "widget.css", "widget.js"}
+        assert b"Filter nodes" in archive.read("tfinspect/inspector/static/widget.js")
+    assert (source / "package-lock.json").read_text() == (ROOT / "package-lock.json").read_text()
+
+    install = ["pip", "install", "--no-deps", "--python", sys.executable, "--prefix", prefix, wheel]
+    subprocess.run([shutil.which(UV), *install], check=True, env={**os.environ, "PATH": ""})
+    extension = prefix / "share/jupyter/labextensions/tfinspect"
+    manifest = json.loads((extension / "package.json").read_text())
+    assert (extension / manifest["jupyterlab"]["_build"]["load"]).is_file()
+    assert wheel.name.startswith(f"tfinspect-{manifest['version']}-")
