@@ -21,6 +21,8 @@ def findings(calls: Sequence[Call], steps: Sequence[Step], is_ignored: IsIgnored
     for call in calls:
         others += [patterns.warning(call, pattern) for pattern in call.patterns]
         others += health_findings(call, [s for s in steps if s.owner is call], is_ignored)
+    explained = {f.dump for f in others if f.severity == "warning" and f.dump}
+    others = [f for f in others if f.severity == "warning" or f.dump not in explained]
     unique = {_place(finding): finding for finding in reversed(others)}.values()
     return errors + sorted(
         reversed(unique), key=lambda finding: finding.recorded.order if finding.recorded else -1

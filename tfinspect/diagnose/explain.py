@@ -143,15 +143,15 @@ def data_clause(birth: Birth) -> str | None:
     where, extent = words.in_columns(evidence), words.extent(evidence)
     if evidence.outlier:
         who = "the batch" if birth.rows or not evidence.samples else words.samples(evidence)
-        who = "that row" if birth.rows and len(birth.rows) == 1 else who
+        who = ("one of them" if birth.rows[1:] else "that row") if birth.rows else who
         seen = f"{who} has {number(evidence.value)} in {where}, far from the usual values"
-        return f"{seen} ({extent})" if extent and evidence.affected != 1 else seen
+        return f"{seen}, and {extent} there" if extent and evidence.affected != 1 else seen
     if birth.source == "input":
         return extent and f"{extent} there"
     return f"{extent} in {where}" if extent else f"the value comes from {where}"
 
 
-def became_nan(trace: Trace, birth: Birth) -> str:
+def became_nan(trace: Trace, birth: Birth, infinity: Dump) -> str:
     dump = trace.dumps[birth.dump]
     op = f"the gradient of {dump.node.forward_op}" if dump.node.forward_op else dump.op_type
     where = (
@@ -159,7 +159,7 @@ def became_nan(trace: Trace, birth: Birth) -> str:
         if dump.layer
         else f" in the {dump.phase}" * (dump.phase != "backward")
     )
-    masked = dump.phase == "backward" and 0 in birth.operands
+    masked = dump.phase == "backward" != infinity.phase and 0 in birth.operands
     how = ", as a branch that is not picked still gets a gradient of 0 × inf" * masked
     return f"{op}{where} turns the infinity into NaN{how}"
 

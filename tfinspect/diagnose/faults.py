@@ -83,7 +83,7 @@ def _origin(step: Step, trace: Trace, blame: Blame) -> Finding:
         birth = replace(birth, evidence=birth.evidence and Evidence(birth.evidence.samples))
         clauses[0], fix = divergence.explanation(step, began)
     if blame.became_nan is not None and began is None:
-        clauses.append(explain.became_nan(trace, trace.births[blame.became_nan]))
+        clauses.append(explain.became_nan(trace, trace.births[blame.became_nan], dump))
     if blame.intended:
         clauses.append(f"the harm to {words.harmed(blame.harms)} comes from this ignored layer")
         fix = "keep this layer's infinities out of the loss, or use a large finite number there"

@@ -11,6 +11,8 @@ _MODES = {"graph": "", "xla": ", XLA", "eager": ", eager"}
 
 def report(findings: Sequence[Finding], calls: Sequence[Call]) -> str:
     blocks = [str(finding) for finding in findings]
+    faulty = (f.recorded for f in findings if f.severity == "error" and f.dump and f.recorded)
+    blocks += dict.fromkeys(note for step in faulty for note in step.trace.notes)
     closing = [*dict.fromkeys(filter(None, map(outcome, calls))), watched(calls)]
     complete = any(call.step_count for call in calls) and not any(c.unwatched for c in calls)
     if complete and not any(finding.severity == "error" for finding in findings):

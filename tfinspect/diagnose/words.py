@@ -3,8 +3,6 @@
 import math
 from collections.abc import Sequence
 
-import ml_dtypes
-
 from tfinspect.record import Evidence, Harm, Phase, Step
 
 _PHASES: dict[Phase, str] = {
@@ -108,4 +106,6 @@ def harmed(harms: Sequence[Harm]) -> str:
 def limit(dtype: str) -> str:
     if not dtype.startswith(("float", "bfloat")):
         return f"the range of {dtype}"
+    import ml_dtypes  # It takes a second to load.
+
     return f"the {dtype} limit of {number(float(ml_dtypes.finfo(dtype).max))}"

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -46,7 +45,7 @@ class Summary:
 
 
 def is_numeric(array: Array) -> bool:
-    return array.dtype.kind in "biufc" or array.dtype == ml_dtypes.bfloat16
+    return array.dtype.kind in "biufc" or array.dtype.name == "bfloat16"
 
 
 def as_real(array: Array) -> Array:

@@ -41,6 +41,7 @@ class Observer:
     def __init__(self, program: Program, recorder: Recorder) -> None:
         self._program, self._recorder = program, recorder
         self._names: dict[Hashable, str] = {}
+        self._rows: list[Rows] = []
         self._taken: set[str] = set()
         self._nodes: dict[Hashable, Node] = {}
 
@@ -68,6 +69,8 @@ class Observer:
     def batch(self, name: str, tensor: Tensor, layout: Rows | None, leaf: int | None) -> Value:
         if tensor.dtype in (tf.resource, tf.variant):
             return Value(tensor, rows=Rows(None, None), data=True)
+        if layout is not None and layout.axis == 0 and layout not in self._rows:
+            self._rows.append(layout)
         cells = () if leaf is None else rows.first_cells(leaf, tf_private.shape_of(tensor))
         value = Value(tensor, rows=layout, cells=cells, data=True)
         op = Op(name, "Placeholder", (), (name,), {})
@@ -106,6 +109,10 @@ class Observer:
                     node = self._node(op, frame, True, phase="input")
                 else:
                     value.rows = rows.rows_of(op, inputs, shape) if data else None
+                    if data and value.rows is None:
+                        replica = op.label.inside(frame.caller).replica if self._rows[1:] else 0
+                        own = self._rows[replica or 0 :][:1]
+                        value.rows = rows.rows_of_noise(op, shape, own[0] if own else None)
                     node = self._node(op, frame, data, variable=variable)
                 self._dump(op, node, value, inputs, slot, frame)
         return values

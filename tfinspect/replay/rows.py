@@ -1,6 +1,7 @@
 """Follow the batch axis, and the batch's columns, through ops."""
 
 import math
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,6 +16,7 @@ from tfinspect.replay.value import Rows, Value
 _COLUMNS_MOST = 1 << 12
 _CELLS_MOST = 1 << 18
 _SOURCES_MOST = 4
+_DENSIFIERS = re.compile("Dense|Segment|ToTensor|SparseReduce")
 
 
 def rows_of(op: Op, inputs: Sequence[Value], shape: tuple[int, ...]) -> Rows | None:
@@ -23,15 +25,21 @@ def rows_of(op: Op, inputs: Sequence[Value], shape: tuple[int, ...]) -> Rows | N
         return None
     for position, value in enumerate(inputs):
         rows = value.rows
-        if rows is None:
-            continue
-        if rows.axis is None:
-            if rows.size in (None, shape[0]) and value.shape[:1] != shape[:1]:
-                return Rows(0, shape[0], rows.offset)
-            return rows
-        if found := _moved(op, inputs, position, rows, rows.axis, shape):
-            return found
+        if rows and rows.axis is not None:
+            if found := _moved(op, inputs, position, rows, rows.axis, shape):
+                return found
+    for value in inputs:
+        if (rows := value.rows) and rows.axis is None:
+            densifies = value.shape[:1] != shape[:1] or _DENSIFIERS.search(op.type)
+            placed = densifies and rows.size in (None, shape[0])
+            return Rows(0, shape[0], rows.offset) if placed else rows
     return None
+
+
+def rows_of_noise(op: Op, shape: tuple[int, ...], batch: Rows | None) -> Rows | None:
+    """Noise comes from a shape alone, but is drawn for the batch if it has its length."""
+    is_noise = "Random" in op.type or "TruncatedNormal" in op.type
+    return batch if is_noise and batch and shape[:1] == (batch.size,) else None
 
 
 def _moved(
@@ -139,6 +147,8 @@ def cells_of(op: Op, inputs: Sequence[Value], slot: int, out: Value) -> tuple[Ar
     if not any(value.cells for value in sources):
         return ()
     if flow in ("each", "select"):
+        if any(value.rows and not value.cells for value in sources):
+            return ()  # It is mixed with what a layer made of many columns.
         same = [cells for value in sources if value.shape == out.shape for cells in value.cells]
         return tuple({id(cells): cells for cells in same}.values())[:_SOURCES_MOST]
     if flow != "move" or math.prod(out.shape) > _CELLS_MOST or not out.tensor.dtype.is_floating:

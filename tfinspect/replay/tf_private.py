@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -61,7 +62,7 @@ def op_def(op_type: str) -> Any:
 
 
 def run_op(op_type: str, outputs: int, inputs: Sequence[Tensor], attrs: Sequence[Any]) -> list[Any]:
-    """Run a kernel or a registered function, unseen by gradient tapes and op callbacks."""
+    """Run a kernel, unseen by gradient tapes and op callbacks."""
     return execute.quick_execute(op_type, outputs, list(inputs), attrs, context.context()) or []
 
 
@@ -97,6 +98,12 @@ def register_function(definition: FunctionDef, owner: object) -> None:
     context.context().add_function_def(definition)
     release = weakref.finalize(owner, context.context().remove_function, definition.signature.name)
     release.atexit = False
+
+
+def run_function(name: str, outputs: int, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The call options are what switches Grappler on, so they are needed for the same numbers."""
+    options = context.context().function_call_options.as_attrs()
+    return run_op(name, outputs, inputs, tuple(itertools.chain.from_iterable(options.items())))
 
 
 def call_function(name: str, inputs: list[Tensor], outputs: int, like: Concrete) -> list[Tensor]:
@@ -222,6 +229,11 @@ def has_late_captures(concrete: Concrete) -> bool:
 
 
 flatten_with_paths: Callable[..., list[tuple[tuple[Any, ...], Any]]] = nest.flatten_with_tuple_paths
-flat_dtypes: Callable[[Any], list[Any]] = structure.get_flat_tensor_types
 to_flat: Callable[[Any, Any], list[Tensor]] = structure.to_tensor_list
+
 from_flat: Callable[[Any, list[Tensor]], Any] = structure.from_tensor_list
+
+
+def restart_iterator(iterator: Any, dataset: Any) -> None:
+    variant = tf.data.experimental.to_variant(dataset)
+    tf.raw_ops.MakeIterator(dataset=variant, iterator=iterator._iterator_resource)

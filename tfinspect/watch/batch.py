@@ -116,6 +116,14 @@ def as_arrays(nest: Any) -> Any:
     return tf.nest.map_structure(convert, nest)
 
 
+def without_optionals(data: Any) -> Any:
+    """A dataset gives a missing input as an empty optional, which Keras turns back into `None`."""
+    optional = tf.experimental.Optional | tf.OptionalSpec
+    if not any(isinstance(leaf, optional) for leaf in tf.nest.flatten(data)):
+        return data
+    return tf.nest.map_structure(lambda leaf: None if isinstance(leaf, optional) else leaf, data)
+
+
 def size_of(tensor: Tensor) -> int:
     """In bytes. Strings count as a typical short one, since measuring them would cost a step."""
     dtype = tensor.dtype

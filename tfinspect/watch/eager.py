@@ -79,13 +79,14 @@ class EagerJob:
 
     def _note(
         self,
-        op_type: str,
+        op_type: Any,
         inputs: Sequence[Tensor],
         attrs: Sequence[Any] | None,
         outputs: Sequence[Tensor] | None,
         op_name: str | None = None,
         graph: Any = None,
     ) -> None:
+        op_type = tf.compat.as_str(op_type)
         if graph is not None or op_type in ("VarHandleOp", "DestroyResourceOp"):
             return
         try:

@@ -4,7 +4,7 @@ import functools
 import inspect
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -12,14 +12,13 @@ import tensorflow as tf
 from tfinspect.record import Call
 from tfinspect.replay import tf_private
 from tfinspect.run import Run
-from tfinspect.watch import batch, tracing
+from tfinspect.watch import batch
 from tfinspect.watch.eager import EagerJob, EagerSteps
-from tfinspect.watch.job import GraphJob, Job, Route, signature
+from tfinspect.watch.job import Job
 from tfinspect.watch.monitor import Monitor
 from tfinspect.watch.options import Options
 from tfinspect.watch.recording import Recording
-
-_ROUTES_MOST = 256
+from tfinspect.watch.router import Router
 
 
 class Watched:
@@ -35,7 +34,7 @@ class Watched:
         self._function, self._options = function, options
         self._recording: Recording | None = None
         self._loop: _Loop | None = None
-        self._routes: dict[Hashable, Route] = {}
+        self._router: Router | None = None
         self._eager: EagerSteps | None = None
         self._bound: weakref.WeakKeyDictionary[Any, Watched] = weakref.WeakKeyDictionary()
 
@@ -74,7 +73,7 @@ class Watched:
             return self._function(*args, **kwargs)
         monitor.first_row = 0
         try:
-            return monitor.run([job], traced=_no_stand_in if job.plan is None else None)
+            return monitor.run([job], traced=None if job.plan else lambda: None)
         finally:
             loop.report_news()
 
@@ -92,22 +91,13 @@ class Watched:
                 return EagerJob(self._eager, run, data, parts)
         if monitor.guard.failed:
             return None
-        concrete = tracing.trace(function, args, kwargs)
-        with monitor.guard:
-            arguments = tf_private.flat_arguments(function, concrete, args, kwargs)
-            key = concrete, signature(arguments)
-            if key not in self._routes:
-                if len(self._routes) >= _ROUTES_MOST:
-                    self._routes.clear()
-                route = Route(function, concrete, arguments, parts, "function", None)
-                self._routes[key] = route
-                models = (
-                    label for place in route.plan.program.places if (label := place.label).in_model
-                )
-                if monitor.call.step_count == 0:
-                    monitor.call.model = next((m.layers[0][0] for m in models), monitor.call.model)
-            return GraphJob(self._routes[key], arguments, data, parts)
-        return None
+        self._router = self._router or Router(function, monitor, None)
+        job = self._router.job(args, kwargs, data, parts)
+        if job is not None and monitor.call.step_count == 0:
+            labels = (place.label for place in job.binding.program.places)
+            models = (label.layers[0].name for label in labels if label.in_model)
+            monitor.call.model = next(models, monitor.call.model)
+        return job
 
     @functools.cached_property
     def _parameters(self) -> list[str]:
@@ -121,10 +111,6 @@ class Watched:
         return {
             names[i] if i < len(names) else f"args[{i}]": a for i, a in enumerate(args)
         } | kwargs
-
-
-def _no_stand_in() -> Job:
-    raise NotImplementedError
 
 
 class _Loop:

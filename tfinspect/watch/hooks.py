@@ -11,10 +11,10 @@ import keras
 
 from tfinspect.record import Call, CallKind
 from tfinspect.watch import keras_private
-from tfinspect.watch.evidence import Data
 from tfinspect.watch.keras_private import AFTER_LAST_BATCH, Model
 from tfinspect.watch.monitor import Monitor
 from tfinspect.watch.recording import Recording
+from tfinspect.watch.samples import Data
 from tfinspect.watch.steps import Steps
 
 _MISSING = object()
@@ -46,7 +46,7 @@ class Hooked:
         """`whole_call` is false for the `..._on_batch` methods."""
         monitor = self.monitor
         self._attached = True
-        monitor.first_row = 0
+        monitor.first_row, monitor.from_dataset = 0, whole_call
         monitor.epoch = self.parent.monitor.epoch if self.parent else None
         with monitor.guard:
             if outer := attached_to(self.model, self.call.kind):
@@ -78,6 +78,7 @@ class Hooked:
             optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
             self.call.optimizer = optimizer and type(optimizer).__name__
             with contextlib.suppress(Exception):  # A custom step may not use the optimizer at all.
+                self.monitor.steps_before = int(optimizer.iterations)
                 self.call.learning_rate = float(keras.ops.convert_to_numpy(optimizer.learning_rate))
         self._replace(self._function, self._step)
 

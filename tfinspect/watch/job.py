@@ -1,10 +1,9 @@
 """One step that is about to run: a compiled function and its inputs."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Protocol
-
-import tensorflow as tf
 
 from tfinspect.record import CallKind
 from tfinspect.replay import tf_private
@@ -41,17 +40,23 @@ class Binding:
 
 
 class Job(Protocol):
-    batch: Any
-    parts: dict[str, Any]
     rows: int
     size: int
     """The bytes that holding the job keeps alive."""
     binding: Binding
     plan: Plan | None
     """`None` if the step cannot be run again on the side."""
-    inputs: list[Tensor]
     outputs: Sequence[Tensor] | None
     tapped: dict[Any, Tensor]
+
+    @property
+    def batch(self) -> Any: ...
+
+    @property
+    def parts(self) -> dict[str, Any]: ...
+
+    @property
+    def inputs(self) -> list[Tensor]: ...
 
     def variables_before(self) -> Mapping[int, Variable]:
         """The variables that it is known to touch."""
@@ -93,20 +98,13 @@ class Route:
         self.size = sum(batch.size_of(arguments[position]) for position in feeds)
 
 
-def signature(tensors: Sequence[Tensor]) -> Hashable:
-    """Resources go by identity: a function may be given one variable now and another later."""
-    return tuple(
-        id(tensor) if tensor.dtype is tf.resource else tf_private.shape_of(tensor)
-        for tensor in tensors
-    )
-
-
 class GraphJob:
     def __init__(self, route: Route, arguments: list[Tensor], data: Any, parts: dict[str, Any]):
         self.route, self.batch, self.parts = route, data, parts
         self.binding, self.rows, self.size = route.binding, route.rows, route.size
         self.plan: Plan | None = route.plan
         captures = route.concrete.captured_inputs if route.captures is None else route.captures
+        self.arguments = arguments
         self.inputs: list[Tensor] = arguments + captures
         self.outputs: Sequence[Tensor] | None = None
         self.tapped: Tapped = {}
@@ -131,3 +129,47 @@ class GraphJob:
     def recipe(self) -> Callable[[], Recipe]:
         recipe = self.route.recipe
         return lambda: recipe
+
+
+class HeldJob:
+    """A step that runs inside Keras's compiled loop. Its batch is unpacked only if it is needed."""
+
+    def __init__(self, like: GraphJob, rows: int, unpack: Callable[[], GraphJob | None]) -> None:
+        self.rows, self.size = rows, like.size
+        self.binding, self.plan = like.binding, like.plan
+        self.outputs: Sequence[Tensor] | None = None
+        self.tapped: Tapped = {}
+        self._unpack = unpack
+
+    @cached_property
+    def _job(self) -> GraphJob:
+        if (job := self._unpack()) is None:
+            raise RuntimeError("A held batch could not be unpacked.")
+        return job
+
+    @property
+    def batch(self) -> Any:
+        return self._job.batch
+
+    @property
+    def parts(self) -> dict[str, Any]:
+        return self._job.parts
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return self._job.inputs
+
+    def variables_before(self) -> Mapping[int, Variable]:
+        return self.binding.variables
+
+    def met(self) -> State:
+        return {}
+
+    def prepare(self, stuck: bool) -> None:
+        self._job.prepare(stuck)
+
+    def execute(self) -> Any:
+        return self._job.execute()
+
+    def recipe(self) -> Callable[[], Recipe]:
+        return self._job.recipe()

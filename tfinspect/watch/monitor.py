@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -18,8 +19,11 @@ from tfinspect.watch.job import Binding, Job
 from tfinspect.watch.kept import Kept
 from tfinspect.watch.locate import Window
 from tfinspect.watch.options import Options
+from tfinspect.watch.plan import Plan
 from tfinspect.watch.repeats import Repeats
+from tfinspect.watch.samples import Data
 from tfinspect.watch.store import Store
+from tfinspect.watch.streams import Stream
 from tfinspect.watch.symptoms import Reader, Tick
 from tfinspect.watch.variables import Edits, State, Variable
 
@@ -33,9 +37,12 @@ _COPY_BYTES_PER_SECOND = 2e9
 class Monitor:
     def __init__(self, run: Run, store: Store, call: Call, options: Options) -> None:
         self.call, self.guard = call, Guard(call)
-        self.data: evidence.Data | None = None
+        self.data: Data | None = None
         self.epoch: int | None = None
         self.first_row = 0
+        self.from_dataset = False
+        self.steps_before = 0
+        """The most steps that the model can have run before this call."""
         self.stops_on_ruin = False
         self.ruined: Step | None = None
         self.errors = 0
@@ -48,6 +55,7 @@ class Monitor:
         self._window: Window | None = None
         self._suspects: list[Tick] = []
         self._bindings: list[Binding] = []
+        self._streams: dict[Plan | None, Stream] = {}
         self._last_known: Mapping[int, Variable] | None = None
         self._totals: set[int] = set()
         self._bad: set[int] = set()
@@ -59,7 +67,7 @@ class Monitor:
         self,
         jobs: Sequence[Job],
         together: Callable[[], Any] | None = None,
-        traced: Callable[[], Job] | None = None,
+        traced: Callable[[], Job | None] | None = None,
     ) -> Any:
         """Run one step, or several in one execution. Only the user's own exceptions come out.
 
@@ -143,10 +151,17 @@ class Monitor:
                 self._examine(tick)
         window.seconds += seconds
         plan = ticks[-1].job.plan
+        untapped = plan is not None and bool(plan.draws) and not ticks[-1].job.tapped
+        if plan is not None and untapped:
+            if plan not in self._streams:
+                self._streams[plan] = Stream(plan, ticks, window.start, self.steps_before)
+            for tick in ticks:
+                self._streams[plan].advance(tick)
         if (
             self._suspects
             or plan is None
             or not plan.exact
+            or untapped
             or len(window.ticks) >= min(max(_STEPS_LEAST, self.call.step_count // 3), _STEPS_MOST)
             or window.size > self._options.memory // 4
             or window.seconds * _SNAPSHOT_SHARE > self._snapshot_seconds + self._copy_seconds
@@ -195,7 +210,9 @@ class Monitor:
         if tick.symptom is not None and not self._repeats.counted_unseen(tick.signature):
             self._suspects.append(tick)
 
-    def _abandon(self, ticks: list[Tick], explain: bool, traced: Callable[[], Job] | None) -> None:
+    def _abandon(
+        self, ticks: list[Tick], explain: bool, traced: Callable[[], Job | None] | None
+    ) -> None:
         """The step raised, or was interrupted."""
         if not ticks or self._window is None:
             return
@@ -252,6 +269,9 @@ class Monitor:
         if not (suspects or spoilt):
             return
         with progress("tfinspect is replaying the step that went wrong"):
+            for tick in window.ticks:
+                if tick.job.plan in self._streams:
+                    self.guard.optional(partial(self._streams[tick.job.plan].recover, tick))
             for tick, symptom, before in locate.faults(window, suspects, spoilt, self.variables):
                 self._record(tick, symptom, before)
                 if self.ruined and self.stops_on_ruin:

@@ -80,12 +80,22 @@ def _running(
         read = _variables_behind(top, top.returns[result]).intersection(metrics)
         if read:
             totals.update(metrics[ref] for ref in read)
-            running[result] = [
-                Tap((), op.inputs[1])
-                for op in top.ops
-                if op.type == "AssignAddVariableOp" and op.inputs[0] in read
-            ]
+            added = (
+                _increment(top, op) for op in top.ops if op.inputs[:1] and op.inputs[0] in read
+            )
+            running[result] = [Tap((), ref) for ref in added if ref]
     return running, frozenset(totals)
+
+
+def _increment(body: Body, op: Op) -> str | None:
+    """What an op adds to a variable. Keras writes `total += x` as `total = total + x`."""
+    if op.type == "AssignAddVariableOp":
+        return op.inputs[1]
+    total = body.maker(op.inputs[1]) if op.type == "AssignVariableOp" else None
+    if total is None or total.type not in ("Add", "AddV2"):
+        return None
+    read = body.maker(total.inputs[0])
+    return total.inputs[1] if read is not None and read.inputs == op.inputs[:1] else None
 
 
 def _variables_behind(body: Body, ref: str) -> set[str]:

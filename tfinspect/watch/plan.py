@@ -42,19 +42,15 @@ class Plan:
         # function that holds it cannot be exchanged for one with more outputs.
         self._tappable = not self.seeded or tracing.was_labelled(concrete)
         self.sites = index_sites(program) if self._tappable else []
-        self.draws = [
-            Tap(place.path, ref)
-            for place in draws
-            if place.direct and self._tappable
-            for ref in place.op.outputs
-        ]
+        self.draws = [Tap(p.path, ref) for p in draws if p.direct for ref in p.op.outputs]
         untapped = [place for place in draws if not (place.direct and self._tappable)]
         self.exact = not untapped
         """Whether a step can be run again with the very same result."""
         self.can_shadow = all("seed2" in place.op.attrs for place in untapped)
         self._has_effects = any(effect for _, effect in effects)
         self._increments = [tap for taps in self.outline.running.values() for tap in taps]
-        self._always = [*self.draws, *(tap for site in self.sites for tap in site.taps.values())]
+        self._always = [tap for site in self.sites for tap in site.taps.values()]
+        self._always += self.draws if self._tappable else []
         self._variant: Variant | None = None
         self._proven = False
         self._shadows: dict[bool, Variant] = {}
@@ -95,7 +91,7 @@ class Plan:
             count = len(self.outline.results)
             total = count + len(variant.taps)
             tf_private.redirect(
-                concrete, lambda flat: tf_private.run_op(variant.name, total, flat, ())[:count]
+                concrete, lambda flat: tf_private.run_function(variant.name, total, flat)[:count]
             )
         return variant
 
@@ -105,7 +101,7 @@ class Plan:
         """Run the step with other variable handles among `inputs`, and touch nothing else."""
         count = len(self.outline.results)
         if not (self._has_effects or self._always or taps):
-            return tf_private.run_op(self.name, count, inputs, ()), {}
+            return tf_private.run_function(self.name, count, inputs), {}
         fed = all(tap in drawn for tap in self.draws)
         if taps or fed not in self._shadows:
             variant = Variant(self.program, self.name, taps, self.draws if fed else (), muted=True)
@@ -114,7 +110,7 @@ class Plan:
         else:
             variant = self._shadows[fed]
         inputs = inputs + [drawn[feed] for feed in variant.feeds]
-        outputs = tf_private.run_op(variant.name, count + len(variant.taps), inputs, ())
+        outputs = tf_private.run_function(variant.name, count + len(variant.taps), inputs)
         return outputs[:count], dict(zip(variant.taps, outputs[count:], strict=True))
 
 

@@ -14,11 +14,11 @@ from tfinspect.record import CallKind
 from tfinspect.run import Run
 from tfinspect.watch import hooks, keras_private
 from tfinspect.watch.batch import KERAS_PARTS, keras_parts
-from tfinspect.watch.evidence import Data
 from tfinspect.watch.hooks import Hooked
 from tfinspect.watch.keras_private import Model
 from tfinspect.watch.options import Options
 from tfinspect.watch.recording import Recording
+from tfinspect.watch.samples import Data
 
 _METHODS: dict[str, CallKind] = {
     "fit": "fit",

@@ -29,6 +29,8 @@ class Tick:
     metrics_reset: bool
     group: "list[Tick] | None" = None
     """The steps that ran in one execution with it. Only the last has results."""
+    drawn_before: tuple[int, int] = (0, 0)
+    """For untapped draws, the steps and rows that the same trace has run in this call."""
     examined: bool = False
     symptom: Symptom | None = None
     signature: Hashable = None

@@ -96,8 +96,8 @@ class Edits:
         self._thread = threading.get_ident()
         tf_private.add_op_callback(self)
 
-    def __call__(self, op_type: str, inputs: Sequence[Any], *details: Any, **more: Any) -> None:
-        if not self.muted and op_type not in READS:
+    def __call__(self, op_type: Any, inputs: Sequence[Any], *details: Any, **more: Any) -> None:
+        if not self.muted and tf.compat.as_str(op_type) not in READS:
             for value in inputs:
                 if id(value) in self._variables:
                     self.written.add(id(value))
