@@ -9,7 +9,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 def pytest_configure():
     import tensorflow as tf
 
-    # Two logical devices let MirroredStrategy run anywhere. They must be set before TensorFlow starts.
+    # Two logical devices let MirroredStrategy run anywhere. They must be set first of all.
     cpu = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 

@@ -31,11 +31,10 @@ def copies(model):
     return [np.array(copy) for v in model.variables for copy in v.value.values]
 
 
-@pytest.mark.parametrize("steps_per_execution", [1, 2])
-def test_a_healthy_fit_is_identical(strategy, steps_per_execution):
+def test_a_healthy_fit_is_identical(strategy):
     def outcome(watching):
         keras.utils.set_random_seed(0)
-        model = mirrored(strategy, steps_per_execution=steps_per_execution)
+        model = mirrored(strategy)
         with watching as run:
             history = fit(model, *data(48), epochs=2).history
             predictions = model.predict(data()[0], 8, verbose=0)

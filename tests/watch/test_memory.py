@@ -61,6 +61,16 @@ def test_recorded_steps_do_not_grow_with_steps_calls_or_runs():
     assert run not in history.recent().values()
 
 
+def test_a_fault_in_each_of_many_calls_is_counted_and_not_kept(monkeypatch):
+    monkeypatch.setattr(store, "CALLS_WITH_HEALTHY_STEPS", 2)
+    model = log_net()
+    with tfinspect.capture() as run:
+        for _ in range(8):
+            model.predict(np.zeros((2, 4)), verbose=0)
+    assert (run.origin.count, len(run.steps), len(run.calls)) == (8, 3, 3)
+    assert "8 calls, 8 steps" in str(run)
+
+
 def test_a_healthy_verdict_needs_no_replay():
     run = watched_fit(net(), *data())
     assert run.origin is None

@@ -23,10 +23,10 @@ def findings(calls: Sequence[Call], steps: Sequence[Step], is_ignored: IsIgnored
         others += health_findings(call, [s for s in steps if s.owner is call], is_ignored)
     explained = {f.dump for f in others if f.severity == "warning" and f.dump}
     others = [f for f in others if f.severity == "warning" or f.dump not in explained]
-    unique = {_place(finding): finding for finding in reversed(others)}.values()
-    return errors + sorted(
-        reversed(unique), key=lambda finding: finding.recorded.order if finding.recorded else -1
-    )
+    unique: dict[Hashable, Finding] = {}
+    for finding in others:
+        unique.setdefault(_place(finding), finding)
+    return errors + sorted(unique.values(), key=lambda f: f.recorded.order if f.recorded else -1)
 
 
 def _errors(steps: Sequence[Step], is_ignored: IsIgnored) -> Iterator[Finding]:

@@ -93,7 +93,7 @@ def _in_op(birth: Birth, dump: Dump) -> tuple[str, str]:
     if inputs and inputs[0].summary.size == 0:
         return (
             f"It takes the {op.lower()} of an empty tensor, of shape {list(inputs[0].shape)}.",
-            "keep empty batches or selections away from it, for example by filtering before batching",
+            "keep empty batches or selections away from it; filter rows before batching them",
         )
     a, b = (*birth.operands, math.nan, math.nan)[:2]
     facts = facts_of(op)
@@ -180,7 +180,8 @@ def stray_index(trace: Trace, fault: IndexFault, raised: bool) -> tuple[str, str
         fate = (
             f"so it is silently {'clamped or read as 0' if 'Gather' in dump.op_type else 'dropped'}"
         )
-    message = f"The {noun} {fault.value}{rows} is outside 0 to {fault.bound - 1} (the bound is {fault.bound}), {fate}."
+    span = f"0 to {fault.bound - 1} (the bound is {fault.bound})"
+    message = f"The {noun} {fault.value}{rows} is outside {span}, {fate}."
     if fault.evidence and (extent := words.extent(fault.evidence)):
         message += " " + words.sentence(f"{extent} in {words.in_columns(fault.evidence)}")
     size = {"segment id": "num_segments", "label": "the output layer"}.get(noun, "the table")

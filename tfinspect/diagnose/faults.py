@@ -198,7 +198,7 @@ def _finding(
         site=node.site if has_op else None,
         rows=rows,
         samples=evidence.samples if evidence and rows else None,
-        columns=evidence and evidence.columns,
+        columns=evidence.columns if evidence else None,
         replica=node.replica,
         recorded=step,
         dump=dump,

@@ -26,8 +26,8 @@ def watched(calls: Sequence[Call]) -> str:
     for call in calls:
         if call.step_count:
             key = "validation" if call.validation else call.kind, call.model, call.mode
-            steps[key] += call.step_count
-            times[key] += 1
+            steps[key] += call.step_count + call.folded_steps
+            times[key] += 1 + call.folded_calls
     if not steps:
         return (
             "Nothing was watched: no step of a Keras fit, evaluate or predict, "

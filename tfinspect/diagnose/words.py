@@ -44,7 +44,7 @@ def sentence(*clauses: str | None) -> str:
 
 
 def title(what: str, step: Step, phase: Phase | None) -> str:
-    call = "validation" if step.owner.validation else step.call
+    call: str = "validation" if step.owner.validation else step.call
     call = f"function {step.owner.model}" if call == "function" else call
     epoch = "" if step.epoch is None else f" (epoch {step.epoch})"
     return f"{what} in {call}, step {step.number}{epoch}" + (f", {_PHASES[phase]}" if phase else "")
@@ -108,4 +108,5 @@ def limit(dtype: str) -> str:
         return f"the range of {dtype}"
     import ml_dtypes  # It takes a second to load.
 
-    return f"the {dtype} limit of {number(float(ml_dtypes.finfo(dtype).max))}"
+    largest = ml_dtypes.finfo(dtype).max  # type: ignore[no-untyped-call]
+    return f"the {dtype} limit of {number(float(largest))}"

@@ -50,5 +50,8 @@ class Call:
     """The step from before which the weights were last put back."""
     raised: str | None = None
     """The name of the exception that ended the call."""
+    folded_calls: int = 0
+    folded_steps: int = 0
+    """Later calls like this one, and their steps, of which a long run keeps only the count."""
     unwatched: str | None = None
     """Why watching ended early, if it did."""

@@ -61,7 +61,7 @@ class Finding:
             op = f"Gradient of {op}"
         layer = self.layer and f'{"in layer" if op else "Layer"} "{self.layer}"'
         place = " ".join(filter(None, (op, layer)))
-        source = self.site and f"{self.site}:  {self.site.text}"
+        source = f"{self.site}:  {self.site.text}" if self.site else None
         repeats = f" ({self.count} times)" if self.count > 1 else ""
         lines = (
             self.title + repeats,

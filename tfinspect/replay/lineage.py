@@ -202,7 +202,7 @@ def _operands(output: Output, element: tuple[int, ...]) -> tuple[float, ...]:
     if not all(map(is_numeric, arrays)):
         return ()
     if flow == "each":
-        picked = (np.broadcast_to(array, shape)[(*element, ...)] for array in arrays)
+        picked = (np.asarray(np.broadcast_to(array, shape)[element]) for array in arrays)
         return tuple(float(as_real(operand)) for operand in picked)
     axes = rows.reduced_axes(inputs) if flow == "reduce" else (arrays[0].ndim - 1,)
     kept = iter(element)
@@ -210,5 +210,5 @@ def _operands(output: Output, element: tuple[int, ...]) -> tuple[float, ...]:
     for axis in range(arrays[0].ndim):
         index = next(kept) if axis not in axes or len(shape) == arrays[0].ndim else 0
         place.append(slice(None) if axis in axes else index)
-    group = as_real(arrays[0][(*place, ...)])
+    group = as_real(np.asarray(arrays[0][tuple(place)]))
     return (float(group.min()), float(group.max())) if group.size else ()

@@ -19,7 +19,7 @@ def unstable_patterns(program: Program) -> list[Pattern]:
 
 
 def fuses_with_softmax(op: Op, body: Body) -> bool:
-    """Whether Grappler makes this op a `LogSoftmax`, as it does if nothing else reads the softmax."""
+    """Whether Grappler makes this a `LogSoftmax`, as it does if nothing else reads the softmax."""
     if op.type != "Log" or op.proto is None:
         return False
     maker = body.makers.get(op.inputs[0])

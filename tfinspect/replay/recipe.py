@@ -76,7 +76,7 @@ def replay(
 
 
 def cleared(total: Tensor) -> Tensor:
-    """A metric's total without what earlier steps spoilt, so that a step shows only its own harm."""
+    """A metric's total without what earlier steps spoilt, so that a step shows its own harm."""
     if not total.dtype.is_floating or np.isfinite(tf_private.view(total)).all():
         return total
     return tf.where(tf.math.is_finite(total), total, tf.zeros_like(total))

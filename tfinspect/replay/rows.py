@@ -1,5 +1,6 @@
 """Follow the batch axis, and the batch's columns, through ops."""
 
+import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from tfinspect.replay.value import Rows, Value
 _COLUMNS_MOST = 1 << 12
 _CELLS_MOST = 1 << 18
 _SOURCES_MOST = 4
+_SLICE_MASKS = ("new_axis", "ellipsis", "shrink_axis")
 _DENSIFIERS = re.compile("Dense|Segment|ToTensor|SparseReduce")
 
 
@@ -25,9 +27,10 @@ def rows_of(op: Op, inputs: Sequence[Value], shape: tuple[int, ...]) -> Rows | N
         return None
     for position, value in enumerate(inputs):
         rows = value.rows
-        if rows and rows.axis is not None:
-            if found := _moved(op, inputs, position, rows, rows.axis, shape):
-                return found
+        if rows is None or rows.axis is None:
+            continue
+        if found := _moved(op, inputs, position, rows, rows.axis, shape):
+            return found
     for value in inputs:
         if (rows := value.rows) and rows.axis is None:
             densifies = value.shape[:1] != shape[:1] or _DENSIFIERS.search(op.type)
@@ -77,7 +80,9 @@ def _moved(
         axis += added % len(shape) <= axis
     elif op.type.startswith("FusedBatchNorm") and len(shape) < len(before):
         return None
-    elif len(shape) < len(before) and op.type in ("StridedSlice", "Unpack", "Squeeze"):
+    elif op.type == "StridedSlice":
+        axis = _sliced_axes(op, inputs[1].shape[0], len(before)).get(axis, -1)
+    elif op.type in ("Unpack", "Squeeze"):
         removed = _removed_axes(op, before)
         if axis in removed:
             return None
@@ -92,12 +97,27 @@ def _moved(
 def _removed_axes(op: Op, before: tuple[int, ...]) -> list[int]:
     if op.type == "Unpack":
         return [op.attrs["axis"] % len(before)]
-    if op.type == "Squeeze":
-        named = [axis % len(before) for axis in op.attrs.get("squeeze_dims", ())]
-        return named or [axis for axis, length in enumerate(before) if length == 1]
-    if op.attrs.get("ellipsis_mask", 0) & 1:
-        return []  # As in x[..., 0]: only trailing axes go.
-    return [axis for axis in range(len(before)) if op.attrs["shrink_axis_mask"] >> axis & 1]
+    named = [axis % len(before) for axis in op.attrs.get("squeeze_dims", ())]
+    return named or [axis for axis, length in enumerate(before) if length == 1]
+
+
+def _sliced_axes(op: Op, entries: int, rank: int) -> dict[int, int]:
+    """Where each axis that a slice such as `x[..., None, 0]` keeps ends up."""
+    new, ellipsis, shrink = (op.attrs.get(f"{name}_mask", 0) for name in _SLICE_MASKS)
+    named = sum(not (new | ellipsis) >> entry & 1 for entry in range(entries))
+    kept: dict[int, int] = {}
+    source = target = 0
+    for entry in range(entries + 1):
+        if entry == entries or ellipsis >> entry & 1:
+            whole = rank - source if entry == entries else rank - named
+        elif new >> entry & 1:
+            whole, target = 0, target + 1
+        else:
+            whole = int(not shrink >> entry & 1)
+            source += not whole
+        kept.update(zip(range(source, source + whole), itertools.count(target)))
+        source, target = source + whole, target + whole
+    return kept
 
 
 def _reshaped(rows: Rows, outer: int, shape: tuple[int, ...]) -> Rows | None:

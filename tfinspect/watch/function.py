@@ -118,7 +118,8 @@ class _Loop:
 
     def __init__(self, recording: Recording, name: str) -> None:
         self._recording = recording
-        self.monitor = recording.monitor(Call("function", name))
+        self.call = Call("function", name)
+        self.monitor = recording.monitor(self.call)
         self.thread = threading.get_ident()
         self._errors = 0
         recording.store.live.append(self)
@@ -133,8 +134,8 @@ class _Loop:
             self.report_news()
 
     def report_news(self) -> None:
-        if self.monitor.errors > self._errors:
-            self._errors = self.monitor.errors
+        if self.monitor.casebook.errors > self._errors:
+            self._errors = self.monitor.casebook.errors
             self._recording.report()
 
     def restored(self, keys: set[int]) -> None:

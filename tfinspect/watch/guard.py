@@ -62,7 +62,8 @@ def progress(activity: str) -> Iterator[None]:
     stream = sys.stderr
     timer = threading.Timer(1.0, lambda: print(f"{activity}...", file=stream, flush=True))
     timer.daemon = True
-    timer.start()
+    if threading.current_thread() is threading.main_thread():  # The view shows its own progress.
+        timer.start()
     try:
         yield
     finally:

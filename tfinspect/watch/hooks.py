@@ -74,17 +74,11 @@ class Hooked:
             return
         if self._steps is None or self._steps.original is not original:
             self._steps = Steps(self.model, original, self.monitor)
-        if self.call.kind == "fit" and self.call.optimizer is None:
-            optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
-            self.call.optimizer = optimizer and type(optimizer).__name__
-            with contextlib.suppress(Exception):  # A custom step may not use the optimizer at all.
-                self.monitor.steps_before = int(optimizer.iterations)
-                self.call.learning_rate = float(keras.ops.convert_to_numpy(optimizer.learning_rate))
         self._replace(self._function, self._step)
 
     def _replace(self, name: str, value: Any) -> None:
-        """Through `vars`, because Keras tracks and wraps what is assigned to a model."""
-        own = vars(self.model)
+        """Through `__dict__`, because Keras tracks and wraps what is assigned to a model."""
+        own = self.model.__dict__
         self._replaced[name] = own.get(name, _MISSING), value
         own[name] = value
 
@@ -106,16 +100,25 @@ class Hooked:
         if monitor.guard.failed or not self._attached or monitor.busy:
             return steps.original(source)
         if monitor.first_row == 0 and self.call.kind == "fit":
+            if self.call.step_count == 0:
+                self._note_optimizer()
             epoch = keras_private.epoch_of(sys._getframe(1))
             monitor.epoch = None if epoch is None else epoch + 1
         result = steps(source)
-        if monitor.ruined is not None:
+        if monitor.casebook.ruined is not None:
             self._stop_if_ruined()
         return result
 
+    def _note_optimizer(self) -> None:
+        with contextlib.suppress(Exception):  # A custom step may not use the optimizer at all.
+            optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
+            self.monitor.steps_before = int(optimizer.iterations)
+            self.call.optimizer = type(optimizer).__name__
+            self.call.learning_rate = float(keras.ops.convert_to_numpy(optimizer.learning_rate))
+
     def _stop_if_ruined(self) -> None:
         monitor = self.monitor
-        ruined, monitor.ruined = monitor.ruined, None
+        ruined, monitor.casebook.ruined = monitor.casebook.ruined, None
         if ruined is None or not monitor.stops_on_ruin:
             return
         with monitor.guard:
@@ -126,7 +129,7 @@ class Hooked:
 
     def detach(self) -> None:
         self._attached = False
-        own = vars(self.model)
+        own = self.model.__dict__
         for name, (before, hook) in self._replaced.items():
             if own.get(name) is hook:  # After a recompile, the old function must not come back.
                 if before is _MISSING:
@@ -141,14 +144,12 @@ class Hooked:
         if self._closed:
             return
         self._closed = True
-        self.call.raised = error and type(error).__name__
+        self.call.raised = None if error is None else type(error).__name__
         try:
             if self.validation is not None:
                 self.validation.close()
             self.detach()
             self.monitor.close()
-            if error is not None:  # The weights are the user's to keep, as they would be unwatched.
-                self.monitor.ruined = None
         finally:
             self.frame = None
             self.recording.store.live.remove(self)

@@ -42,6 +42,8 @@ class Kept:
         self.step = step
         self.replayed: Replayed | None = None
         self.pinned = False
+        self.fault: Hashable = None
+        """The same for two steps that failed in the same way."""
         self._recipe = job.recipe()
         self._inputs = [
             _Value(id(tensor)) if id(tensor) in job.binding.variables else _Input(position)

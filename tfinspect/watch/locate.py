@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+import tensorflow as tf
+
 from tfinspect.record import Harm, Symptom
 from tfinspect.record.ops import facts_of
 from tfinspect.replay import kernels, recipe
@@ -43,31 +45,33 @@ def faults(
         if not awaited and not unexplained:
             return
         awaited.discard(tick)
-        job, before = tick.job, state | (tick.edits or {})
-        is_last, outputs = tick is window.ticks[-1], None
-        state = before
-        must_run = job.binding.changes_state or bool(unexplained)
-        if tick in unsure or (must_run and not is_last):
-            state, outputs, _ = run_aside(job, before)
+        job, is_last, outputs = tick.job, tick is window.ticks[-1], None
+        state = before = state | (tick.edits or {})
         symptom = tick.symptom if tick in suspects else None
+        raised = symptom is not None and symptom.raised
+        changes = job.binding.changes_state or bool(unexplained)
+        if tick in unsure or ((changes or raised) and not is_last):
+            try:
+                state, outputs, _ = run_aside(job, before)
+            except tf.errors.InvalidArgumentError:
+                if not raised:
+                    raise
+                yield tick, Symptom(raised=True), before
+                return
+            symptom = None if raised else symptom
         if tick in unsure and outputs is not None:
             own = tuple(harms_in(job.binding.outline, outputs).values())
             # If no step of a group shows its symptom again, the last one answers for it.
             symptom = Symptom(own) if own else None if found_in_group else symptom
             found_in_group = (found_in_group or bool(own)) and tick not in suspects
-        if unexplained:
-            was_bad = variables.non_finite({key: before[key] for key in unexplained})
-            now_bad = variables.non_finite({key: state[key] for key in unexplained})
-            gone_bad = {k: nan for k, nan in (unexplained if is_last else now_bad).items()}
-            harms = [
-                Harm(known[key].role, known[key].name, nan)
-                for key, nan in gone_bad.items()
-                if key not in was_bad
-            ]
-            unexplained = {key: nan for key, nan in unexplained.items() if key not in gone_bad}
-            if harms:
-                symptom = symptom or tick.symptom or Symptom()
-                symptom = replace(symptom, harms=(*symptom.harms, *harms))
+        # After the last step the real variables are at hand, and need no shadow.
+        bad = unexplained if is_last else variables.non_finite({k: state[k] for k in unexplained})
+        unexplained = {key: nan for key, nan in unexplained.items() if key not in bad}
+        was_bad = variables.non_finite({key: before[key] for key in bad})
+        harms = [Harm(known[k].role, known[k].name, bad[k]) for k in bad if k not in was_bad]
+        if harms:
+            symptom = symptom or tick.symptom or Symptom()
+            symptom = replace(symptom, harms=(*symptom.harms, *harms))
         if symptom is not None:
             yield tick, symptom, before
 

@@ -1,6 +1,5 @@
 """Watch the steps of one call: snapshot now and then, and look closely only at a symptom."""
 
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -9,19 +8,17 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfinspect.record import Call, Step, Symptom
+from tfinspect.record import Call, Symptom
 from tfinspect.replay import patterns
 from tfinspect.run import Run
-from tfinspect.watch import evidence, locate, variables
+from tfinspect.watch import locate, variables
 from tfinspect.watch.batch import size_of
+from tfinspect.watch.casebook import Casebook
 from tfinspect.watch.guard import Guard, progress
 from tfinspect.watch.job import Binding, Job
-from tfinspect.watch.kept import Kept
 from tfinspect.watch.locate import Window
 from tfinspect.watch.options import Options
 from tfinspect.watch.plan import Plan
-from tfinspect.watch.repeats import Repeats
-from tfinspect.watch.samples import Data
 from tfinspect.watch.store import Store
 from tfinspect.watch.streams import Stream
 from tfinspect.watch.symptoms import Reader, Tick
@@ -37,20 +34,17 @@ _COPY_BYTES_PER_SECOND = 2e9
 class Monitor:
     def __init__(self, run: Run, store: Store, call: Call, options: Options) -> None:
         self.call, self.guard = call, Guard(call)
-        self.data: Data | None = None
         self.epoch: int | None = None
         self.first_row = 0
         self.from_dataset = False
         self.steps_before = 0
         """The most steps that the model can have run before this call."""
         self.stops_on_ruin = False
-        self.ruined: Step | None = None
-        self.errors = 0
         self.busy = False
-        self.thread = threading.get_ident()
         self.variables: dict[int, Variable] = {}
-        self._run, self._store, self._options = run, store, options
-        self._reader, self._repeats = Reader(call), Repeats(call)
+        self.casebook = Casebook(run, store, call, self.variables)
+        self._store, self._options = store, options
+        self._reader = Reader(call)
         self._edits = Edits(self.variables)
         self._window: Window | None = None
         self._suspects: list[Tick] = []
@@ -177,10 +171,9 @@ class Monitor:
                 written = variable.written or self.variables[key].written
                 self.variables[key] = replace(variable, written=written)
         self._totals |= binding.totals
-        written = variables.read(
-            self.variables, (k for k, v in self.variables.items() if v.written)
-        )
-        self._copy_seconds = _size(written) / _COPY_BYTES_PER_SECOND
+        changing = (key for key, variable in self.variables.items() if variable.written)
+        copied = _size(variables.read(self.variables, changing))
+        self._copy_seconds = copied / _COPY_BYTES_PER_SECOND
         # Reading a result makes the host wait for an accelerator, so there they are read in bulk.
         self._waits = not all(map(variables.is_on_host, job.outputs or ()))
         layers = binding.program.layers.items()
@@ -195,19 +188,15 @@ class Monitor:
                 call.patterns.append(pattern)
 
     def _keep(self, tick: Tick, before: State) -> None:
-        kept = self._kept(tick, None, before)
+        kept = self.casebook.kept(tick, None, before)
         if tick.number == 0 or tick.number in self._options.steps:
             self._store.add(kept)
         else:
             self._store.add_latest(kept)
 
-    def _kept(self, tick: Tick, symptom: Symptom | None, before: State) -> Kept:
-        step = Step(self._store, self.call, tick.number, tick.epoch, symptom, order=tick.order)
-        return Kept(step, tick.job, before, self.variables)
-
     def _examine(self, tick: Tick) -> None:
         self._reader.examine(tick)
-        if tick.symptom is not None and not self._repeats.counted_unseen(tick.signature):
+        if tick.symptom is not None and not self.casebook.repeats.counted_unseen(tick.signature):
             self._suspects.append(tick)
 
     def _abandon(
@@ -273,55 +262,16 @@ class Monitor:
                 if tick.job.plan in self._streams:
                     self.guard.optional(partial(self._streams[tick.job.plan].recover, tick))
             for tick, symptom, before in locate.faults(window, suspects, spoilt, self.variables):
-                self._record(tick, symptom, before)
-                if self.ruined and self.stops_on_ruin:
+                self.casebook.enter(tick, symptom, before)
+                if self.casebook.ruined and self.stops_on_ruin:
                     break
-        self._repeats.seconds += time.perf_counter() - began
-
-    def _record(self, tick: Tick, symptom: Symptom, before: State) -> None:
-        kept, room = self._kept(tick, symptom, before), self._store.room_for_values()
-        replayed = kept.replay(room)
-        if symptom.harms and not replayed.trace.reproduces(symptom):
-            kept.known = dict(
-                self.guard.optional(lambda: locate.compiled_values(tick.job, before)) or {}
-            )
-            second = kept.replay(room, rewritten=True) if kept.known else replayed
-            if second.trace.reproduces(symptom):
-                replayed = second
-            else:
-                kept.known = {}
-        if symptom.raised and tick.group is None and not replayed.trace.index_faults:
-            if not replayed.trace.notes:
-                return
-        if any(harm.ruins for harm in symptom.harms):
-            self.ruined = self.ruined or kept.step
-        if not self._repeats.is_new(tick.number, tick.signature, symptom, replayed.trace):
-            if tick.number in self._options.steps:
-                self._keep(tick, before)
-            return
-        first_row = tick.first_row
-        trace = replayed.trace
-        replayed.trace = (
-            self.guard.optional(
-                lambda: evidence.attach(trace, tick.job.parts, self.data, first_row)
-            )
-            or trace
-        )
-        kept.replayed = replayed
-        self._store.add(kept)
-        self.errors += 1
-        for finding in self._run.known_findings:
-            if finding.recorded is kept.step and finding.severity == "error":
-                if finding.diverged_at is not None:
-                    self._store.promote(self.call, finding.diverged_at)
-                if finding.phase == "weights":
-                    self.ruined = self.ruined or kept.step
+        self.casebook.repeats.seconds += time.perf_counter() - began
 
     def restored(self, keys: set[int]) -> None:
         self._edits.written |= keys & self.variables.keys()
 
     def stop_listening(self) -> None:
-        self._edits.close()
+        self._edits.retire()
 
     def close(self) -> None:
         try:

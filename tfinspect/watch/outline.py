@@ -75,7 +75,7 @@ def _running(
 ) -> tuple[dict[int, list[Tap]], frozenset[int]]:
     top = program.top
     metrics = {top.arguments[i]: i for i, use in program.uses.items() if use.role == "metric"}
-    running, totals = {}, set()
+    running, totals = {}, set[int]()
     for result in floats if metrics else ():
         read = _variables_behind(top, top.returns[result]).intersection(metrics)
         if read:

@@ -33,10 +33,8 @@ class Repeats:
         self._count(self._by_signature[signature])
         return True
 
-    def is_new(self, number: int, signature: Hashable, symptom: Symptom, trace: Trace) -> bool:
+    def is_new(self, number: int, signature: Hashable, key: Hashable, ruins: bool) -> bool:
         """Whether a replayed step is worth recording. If not, it is counted."""
-        ruins = frozenset(harm.name for harm in symptom.harms if harm.ruins)
-        key = (_places(trace) or signature, ruins)
         if key not in self._first_steps and len(self._first_steps) >= FAULTS_MOST and not ruins:
             key = next(reversed(self._first_steps))
         first = self._by_signature[signature] = self._first_steps.setdefault(key, number)
@@ -48,8 +46,9 @@ class Repeats:
         self._call.repeats[first] = self._call.repeats.get(first, 0) + 1
 
 
-def _places(trace: Trace) -> frozenset[Hashable]:
-    """Where everything that did harm was born, whichever layers are ignored later."""
+def fault_key(signature: Hashable, symptom: Symptom, trace: Trace) -> Hashable:
+    """Where all that did harm was born, whichever layers are ignored later, and what it ruined."""
     dumps = [trace.births[birth].dump for birth in trace.harmful_births]
     dumps += [fault.dump for fault in trace.index_faults]
-    return frozenset(trace.dumps[index].node.place for index in dumps)
+    places = frozenset(trace.dumps[index].node.place for index in dumps)
+    return places or signature, frozenset(harm.name for harm in symptom.harms if harm.ruins)

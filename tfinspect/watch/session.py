@@ -94,9 +94,10 @@ class Standing(Watcher):
             return next(iter(self._loops.values())).recording
         # A loop of healthy predictions must not push the runs that matter out of the history.
         latest = self._latest
-        if latest and not latest.store.live and not any(s.symptom for s in latest.store.steps):
-            if all(call.kind != "fit" for call in latest.store.calls):
-                history.forget(latest.run)
+        store = latest and latest.store
+        idle = store and not store.live and all(call.kind != "fit" for call in store.calls)
+        if latest and idle and not any(f.severity == "error" for f in latest.run.known_findings):
+            history.forget(latest.run)
         self._latest = Recording(self._options, self._on_error)
         return self._latest
 
@@ -149,7 +150,7 @@ def _watched(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         hooked = _hook(model, kind, on_batch, dict(zip(parameters, args, strict=False)) | kwargs)
         if hooked is None:
             return method(model, *args, **kwargs)
-        errors, failure = hooked.monitor.errors, None
+        errors, failure = hooked.monitor.casebook.errors, None
         try:
             hooked.attach(whole_call=not on_batch)
             return method(model, *args, **kwargs)
@@ -161,13 +162,13 @@ def _watched(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
                 hooked.detach()
                 if hooked.parent:
                     hooked.monitor.settle()
-                elif hooked.monitor.errors > errors:
+                elif hooked.monitor.casebook.errors > errors:
                     hooked.recording.report()
             elif not hooked.closed:
                 hooked.close(failure)
                 if hooked.parent is None:
                     hooked.recording.report()
-            hooked.monitor.data = failure = None
+            hooked.monitor.casebook.data = failure = None
 
     return watched
 
@@ -182,14 +183,14 @@ def _hook(model: Model, kind: CallKind, on_batch: bool, given: dict[str, Any]) -
         if fit is None or fit.frame is not None:  # A callback watches that fit, and so this too.
             return None
         hooked = fit.validation = fit.validation or Hooked(fit.recording, model, kind, fit)
-        hooked.monitor.data = fit.validation_data
+        hooked.monitor.casebook.data = fit.validation_data
         return hooked
     if on_batch:
         hooked = watcher.loop(model, kind)
     else:
         hooked = Hooked(watcher.recording(on_batch), model, kind)
         hooked.validation_data = hooked.monitor.guard.optional(lambda: _held_out(parts, given))
-    hooked.monitor.data = Data(parts)
+    hooked.monitor.casebook.data = Data(parts)
     return hooked
 
 

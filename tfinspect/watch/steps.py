@@ -107,7 +107,7 @@ class Steps:
 
         Not with seeded kernels, though: their streams live in the function that Keras runs.
         """
-        plan = self._sample and self._sample.route.plan
+        plan = self._sample.route.plan if self._sample else None
         return plan is not None and (plan.needs_taps or self._count == 1) and not plan.seeded
 
     def _predict(self, batches: list[Any]) -> Any:

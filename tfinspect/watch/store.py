@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from tfinspect.record import Array, Call, Dump, NotKeptError, Step, Trace
+from tfinspect.watch.guard import progress
 from tfinspect.watch.kept import Kept, Replayed
 
 CALLS_WITH_HEALTHY_STEPS = 16
-"""Apart from a run's first call, only so many of its latest keep their healthy steps."""
+"""Apart from a run's first call, only so many of its latest keep their healthy steps and losses."""
 _SPARES = 8
 _DISK_MOST = 4 << 30
 _SMALL = 1 << 16
@@ -18,6 +19,9 @@ _SMALL = 1 << 16
 
 class Live(Protocol):
     """A call that has not been closed."""
+
+    @property
+    def call(self) -> Call: ...
 
     @property
     def running(self) -> bool: ...
@@ -119,7 +123,7 @@ class Store:
         kept = self._find(step)
         if kept.replayed is None:
             self._refuse_during_call(f"Step {step.number} can be replayed")
-            with self._replaying:
+            with self._replaying, progress(f"tfinspect is replaying step {step.number}"):
                 kept.replayed = kept.replayed or kept.replay(self.room_for_values())
                 self._trim_values(newest=kept)
         return kept.replayed
@@ -146,10 +150,10 @@ class Store:
         call = kept.step.owner
         with self._lock:
             previous, self._latest[call] = self._latest.get(call), kept
-            if previous and not previous.pinned and self._kept.pop(previous.step, None):
-                if call.kind in ("fit", "function") and call.losses:
-                    previous.replayed = None
-                    self._spares[call] = _thinned([*self._spares.get(call, ()), previous])
+            replaced = previous and not previous.pinned and self._kept.pop(previous.step, None)
+            if replaced and call.kind in ("fit", "function") and call.losses:
+                replaced.replayed = None
+                self._spares[call] = _thinned([*self._spares.get(call, ()), replaced])
             self._kept[kept.step] = kept
             self._enforce()
 
@@ -168,9 +172,27 @@ class Store:
         with self._lock:
             self._spares.pop(call, None)
             self._latest.pop(call, None)
-            faulty = {step.owner for step in self._kept if step.symptom}
-            old = set(self.calls[1:-CALLS_WITH_HEALTHY_STEPS]) - faulty
-            self._kept = {step: kept for step, kept in self._kept.items() if step.owner not in old}
+            for old in self.calls[1:-CALLS_WITH_HEALTHY_STEPS]:
+                if not any(live.call is old for live in self.live):
+                    self._fold(old)
+
+    def _fold(self, old: Call) -> None:
+        """Merge an old call into an earlier one like it, unless it has a fault of its own."""
+        earlier = self.calls[: self.calls.index(old)]
+        alike = [call for call in earlier if _kind_of(call) == _kind_of(old)]
+        first = {k.fault: k.step for k in self._kept.values() if k.step.owner in alike and k.fault}
+        own = [kept for kept in self._kept.values() if kept.step.owner is old]
+        if any(kept.fault and kept.fault not in first for kept in own):
+            return
+        for kept in own:
+            del self._kept[kept.step]
+            if kept.fault:
+                twin, count = first[kept.fault], 1 + old.repeats.get(kept.step.number, 0)
+                twin.owner.repeats[twin.number] = twin.owner.repeats.get(twin.number, 0) + count
+        if alike and not old.unwatched:
+            alike[-1].folded_calls += 1 + old.folded_calls
+            alike[-1].folded_steps += old.step_count + old.folded_steps
+            self.calls.remove(old)
 
     def room_for_values(self) -> int:
         return max(self.memory - sum(kept.stash.size for kept in self._older()), 0)
@@ -212,6 +234,10 @@ class Store:
                 if kept.replayed.size > room:
                     kept.replayed.values = {}
                 room -= kept.replayed.size
+
+
+def _kind_of(call: Call) -> tuple[object, ...]:
+    return call.kind, call.model, call.mode, call.validation
 
 
 def _thinned(spares: list[Kept]) -> list[Kept]:

@@ -97,8 +97,8 @@ class Stream:
 
 
 def _draw(op: Op, like: tf.Tensor, drawn: int) -> tf.Tensor:
-    key, counter = [op.attrs["seed"]], [256 * drawn, op.attrs["seed2"]]
-    key, counter = (np.array(part, np.int64).view(np.uint64) for part in (key, counter))
+    key = np.array([op.attrs["seed"]], np.int64).view(np.uint64)
+    counter = np.array([256 * drawn, op.attrs["seed2"]], np.int64).view(np.uint64)
     return _STATELESS[op.type](
         shape=tf.shape(like), key=key, counter=counter, alg=_PHILOX, dtype=like.dtype
     )

@@ -93,7 +93,7 @@ class Reader:
     def _note_loss(self, tick: Tick, outline: Outline, tensor: Tensor) -> None:
         ticks = tick.group or (tick,)
         loss = mean = float(tf_private.view(tensor))
-        if outline.loss in outline.running:
+        if outline.loss is not None and outline.loss in outline.running:
             rows = sum(each.job.rows for each in ticks)
             added = outline.running[outline.loss][:1]
             if math.isfinite(self._mean):

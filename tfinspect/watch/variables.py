@@ -1,7 +1,6 @@
 """The variables that a step touches: read them, check them, and notice who else writes them."""
 
 import math
-import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -91,9 +90,11 @@ class Edits:
 
     def __init__(self, variables: Mapping[int, Variable]) -> None:
         self.written: set[int] = set()
-        self.muted = False
+        self.muted = self.retired = False
         self._variables = variables
-        self._thread = threading.get_ident()
+        for other in tuple(tf_private.op_callbacks_of_this_thread()):
+            if isinstance(other, Edits) and other.retired:
+                other.close()
         tf_private.add_op_callback(self)
 
     def __call__(self, op_type: Any, inputs: Sequence[Any], *details: Any, **more: Any) -> None:
@@ -102,7 +103,10 @@ class Edits:
                 if id(value) in self._variables:
                     self.written.add(id(value))
 
+    def retire(self) -> None:
+        """Safe from any thread and from a finaliser. The next listener takes this one off."""
+        self.muted, self.retired, self._variables = True, True, {}
+
     def close(self) -> None:
-        self.muted, self._variables = True, {}
-        if threading.get_ident() == self._thread:
-            tf_private.remove_op_callback(self)
+        self.retire()
+        tf_private.remove_op_callback(self)

@@ -1,0 +1,24 @@
+"""Runs the benchmarks, or those named: `uv run python -m tests.benchmarks [NAME ...]`."""
+
+import os
+import sys
+from importlib import import_module
+
+BENCHMARKS = {
+    "steps": ("steps", "main"),
+    "modes": ("steps", "modes"),
+    "resnet": ("resnet", "main"),
+    "memory": ("growth", "memory"),
+    "replay": ("growth", "replay"),
+    "load": ("growth", "load"),
+    "view": ("view", "main"),
+}
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+names = sys.argv[1:] or list(BENCHMARKS)
+if unknown := [name for name in names if name not in BENCHMARKS]:
+    sys.exit(f"No such benchmark: {', '.join(unknown)}. There are: {', '.join(BENCHMARKS)}.")
+for name in names:
+    module, function = BENCHMARKS[name]
+    getattr(import_module(f"tests.benchmarks.{module}"), function)()
+    print(flush=True)

@@ -1,0 +1,138 @@
+"""Steady step time, over that of a plain call.
+
+Each side is one long fit on a thread of its own, and the fits take turns epoch by epoch. So the
+machine's changes of pace hit all sides alike, and set-up and the first epoch are left out.
+"""
+
+import contextlib
+import statistics
+import tempfile
+import threading
+import time
+
+import keras
+import tensorflow as tf
+
+import tfinspect
+from tests.benchmarks import zoo
+
+ROUNDS = 9
+PEER_ROUNDS = 2
+
+
+@contextlib.contextmanager
+def check_numerics():
+    tf.debugging.enable_check_numerics()
+    try:
+        yield []
+    finally:
+        tf.debugging.disable_check_numerics()
+
+
+@contextlib.contextmanager
+def debugger_v2():
+    with tempfile.TemporaryDirectory() as folder:
+        tf.debugging.experimental.enable_dump_debug_info(folder, "FULL_HEALTH", -1)
+        try:
+            yield []
+        finally:
+            tf.debugging.experimental.disable_dump_debug_info()
+
+
+SIDES = {
+    "plain": lambda: contextlib.nullcontext([]),
+    "control": lambda: contextlib.nullcontext([]),
+    "tfinspect": lambda: contextlib.nullcontext([tfinspect.Callback()]),
+    "TerminateOnNaN": lambda: contextlib.nullcontext([keras.callbacks.TerminateOnNaN()]),
+}
+PEERS = {"check_numerics": check_numerics, "Debugger V2": debugger_v2}
+
+
+class Side(keras.callbacks.Callback):
+    def __init__(self, setting, model, data, batch, rounds):
+        super().__init__()
+        self.seconds, self.failed = [], False
+        self.turn, self.done = threading.Semaphore(0), threading.Semaphore(0)
+        self.thread = threading.Thread(target=self.fit, args=(setting, model, data, batch, rounds))
+        self.thread.start()
+        self.done.acquire()
+
+    def fit(self, setting, model, data, batch, rounds):
+        try:
+            with setting() as callbacks:
+                model.fit(*data, batch, rounds + 1, verbose=0, callbacks=[*callbacks, self])
+        except tf.errors.OpError:
+            self.failed = True
+        self.done.release()
+
+    def on_epoch_begin(self, epoch, logs=None):
+        if epoch:
+            self.done.release()
+            self.turn.acquire()
+        self.began = time.perf_counter()
+
+    def on_epoch_end(self, epoch, logs=None):
+        if epoch:
+            self.seconds.append(time.perf_counter() - self.began)
+
+    def take_turn(self):
+        if self.thread.is_alive() and len(self.seconds) < self.params["epochs"] - 1:
+            self.turn.release()
+            self.done.acquire()
+
+
+def ratio(seconds, plain):
+    return f"{statistics.median(a / b for a, b in zip(seconds, plain, strict=False)):.2f}"
+
+
+def fit_row(name, options, peers):
+    data, (_, batch, steps) = zoo.data_for(name), zoo.MODELS[name]
+    sides = {}
+    for side, setting in (SIDES | peers).items():
+        rounds = PEER_ROUNDS if side in peers else ROUNDS
+        sides[side] = Side(setting, zoo.compiled(name, **options), data, batch, rounds)
+    for number in range(ROUNDS):
+        for side in list(sides.values())[:: 1 if number % 2 else -1]:
+            if not side.failed:
+                side.take_turn()
+    plain = sides.pop("plain").seconds
+    cells = ["fails" if side.failed else ratio(side.seconds, plain) for side in sides.values()]
+    return [f"{statistics.median(plain) / steps * 1e3:.2f}", *cells]
+
+
+def predict_row(name, options):
+    """Whole calls, so each includes tfinspect's set-up."""
+    x, batch = zoo.data_for(name, rounds=3)[0], zoo.MODELS[name][1]
+    model = zoo.compiled(name, **options)
+    settings = [contextlib.nullcontext, contextlib.nullcontext, tfinspect.capture]
+    seconds = [[], [], []]
+    for number in range(ROUNDS + 1):
+        for side in range(3)[:: 1 if number % 2 else -1]:
+            began = time.perf_counter()
+            with settings[side]():
+                model.predict(x, batch, verbose=0)
+            seconds[side].append(time.perf_counter() - began)
+    plain, control, watched = (times[1:] for times in seconds)
+    step = statistics.median(plain) / (len(x) / batch) * 1e3
+    return [f"{step:.2f}", ratio(control, plain), ratio(watched, plain)]
+
+
+def main(peers=True):
+    print("Call | Model | Plain step, ms | Control |", " | ".join([*SIDES, *PEERS][2:]))
+    for name in zoo.MODELS:
+        for jit in (False, True):
+            label, options = name + ", XLA" * jit, {"jit_compile": jit}
+            row = fit_row(name, options, PEERS if peers else {})
+            print(" | ".join(["fit", label, *row]), flush=True)
+            print(" | ".join(["predict", label, *predict_row(name, options)]), flush=True)
+
+
+def modes():
+    """The compile options under which watching does cost time."""
+    print("Option | Model | Plain step, ms | Control | tfinspect | TerminateOnNaN")
+    for name, options in (
+        ("tiny", {"steps_per_execution": 25}),
+        ("MLP", {"steps_per_execution": 25}),
+        ("MLP", {"run_eagerly": True}),
+    ):
+        print(" | ".join([str(options), name, *fit_row(name, options, {})]), flush=True)
