@@ -1,5 +1,6 @@
 // Bundles the widget and Plotly into the Python package, and the extension for `jupyter-builder`.
-import { rmSync } from "node:fs";
+import { readFileSync, rmSync, writeFileSync } from "node:fs";
+import { gzipSync } from "node:zlib";
 import { build } from "esbuild";
 
 const STATIC = "tfinspect/inspector/static";
@@ -38,3 +39,7 @@ await Promise.all([
     loader: { ".svg": "text" },
   }),
 ]);
+
+// The kernel sends Plotly to the page, and a third of its size goes faster over a slow line.
+writeFileSync(`${STATIC}/plotly.js.gz`, gzipSync(readFileSync(`${STATIC}/plotly.js`)));
+rmSync(`${STATIC}/plotly.js`);

@@ -36,7 +36,7 @@ def test_a_wheel_holds_a_fresh_front_end_and_installs_without_node(tmp_path):
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         static = {Path(name).name for name in archive.namelist() if "/inspector/static/" in name}
-        assert static == {"plotly.js", "widget.css", "widget.js"}
+        assert static == {"plotly.js.gz", "widget.css", "widget.js"}
         assert b"Filter nodes" in archive.read("tfinspect/inspector/static/widget.js")
     assert (source / "package-lock.json").read_text() == (ROOT / "package-lock.json").read_text()
 

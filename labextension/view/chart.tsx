@@ -87,7 +87,11 @@ export function loadPlotly(client: Client): Promise<Plotly> {
   return (page[PLOTLY] ??= client
     .request("plotly", {})
     .then(async (code) => {
-      const url = URL.createObjectURL(new Blob([code as BlobPart], { type: "text/javascript" }));
+      const stream = new Blob([code as BlobPart])
+        .stream()
+        .pipeThrough(new DecompressionStream("gzip"));
+      const headers = { "Content-Type": "text/javascript" };
+      const url = URL.createObjectURL(await new Response(stream, { headers }).blob());
       const module = (await import(/* webpackIgnore: true */ url)) as { default: Plotly };
       URL.revokeObjectURL(url);
       return module.default;

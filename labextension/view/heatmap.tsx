@@ -90,7 +90,9 @@ function draw(
   const y = rows.findLastIndex((row) => row <= cell[0]);
   const x = columns.findLastIndex((column) => column <= cell[1]);
   return {
-    data: [layer(false), layer(true)],
+    data: [false, true]
+      .filter((bad) => shades.flat().some((shade) => (shade === null) === bad))
+      .map(layer),
     layout: {
       margin: { ...MARGIN, l: left, r: right },
       xaxis: axis({

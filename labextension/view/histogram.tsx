@@ -1,3 +1,4 @@
+import type { Data } from "plotly.js";
 import { useCallback, useState } from "preact/hooks";
 import type { Histogram as HistogramData } from "../protocol";
 import { axis, BLUE, Chart, type Figure, plain, RED } from "./chart";
@@ -30,28 +31,29 @@ function draw(
   const short = (text: string) => (text.length > room ? `${text.slice(0, room)}…` : text);
   const hover = (label: string, count = 0) => plain(`${label}: ${count.toLocaleString("en")}`);
   const side = counts.length ? 0 : Math.max(0, width / 50 - special.length) / 2;
+  const data: Data[] = [
+    {
+      type: "bar",
+      x: counts.map((_, n) => n),
+      y: counts,
+      marker: { color: BLUE },
+      hovertext: labels.map((label, n) => hover(label, counts[n])),
+      hoverinfo: "text",
+    },
+    {
+      type: "bar",
+      xaxis: "x2",
+      x: special.map((_, n) => n),
+      y: special.map(({ count }) => count),
+      width: 0.66,
+      // The outline keeps one NaN among millions in sight.
+      marker: { color: RED, line: { color: RED, width: 2 } },
+      hovertext: special.map(({ label, count }) => hover(label, count)),
+      hoverinfo: "text",
+    },
+  ];
   return {
-    data: [
-      {
-        type: "bar",
-        x: counts.map((_, n) => n),
-        y: counts,
-        marker: { color: BLUE },
-        hovertext: labels.map((label, n) => hover(label, counts[n])),
-        hoverinfo: "text",
-      },
-      {
-        type: "bar",
-        xaxis: "x2",
-        x: special.map((_, n) => n),
-        y: special.map(({ count }) => count),
-        width: 0.66,
-        // The outline keeps one NaN among millions in sight.
-        marker: { color: RED, line: { color: RED, width: 2 } },
-        hovertext: special.map(({ label, count }) => hover(label, count)),
-        hoverinfo: "text",
-      },
-    ],
+    data: special.length ? data : data.slice(0, 1),
     layout: {
       margin: { l: 36, r: special.length ? 4 : 22, t: 14, b: 18 },
       bargap: 0.1,

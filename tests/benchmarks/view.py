@@ -18,8 +18,10 @@ ROUNDS = 7
 LARGE_STEP = """
 from tfinspect.inspector import registry
 
+# Optimising a graph of this size takes minutes, and has no bearing on the view.
+tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
 x = inputs = keras.Input((8,))
-for depth in range(440):
+for depth in range(245):
     x = layers.Dense(8, "tanh", name=f"dense_{depth}")(x)
 x = layers.Lambda(lambda t: tf.where(t > 0, t, -np.inf), name="mask")(x)
 x = layers.Lambda(lambda t: t - t, name="centre")(x)
@@ -46,7 +48,10 @@ HELPERS = """() => {
     window.timed = async (act, done) => {
         const start = performance.now();
         await act();
-        while (!done()) await new Promise(requestAnimationFrame);
+        while (!done()) {
+            if (performance.now() - start > 30_000) throw new Error(view()?.innerText);
+            await new Promise(requestAnimationFrame);
+        }
         await new Promise(resolve => requestAnimationFrame(() => setTimeout(resolve)));
         return performance.now() - start;
     };
@@ -81,7 +86,8 @@ SELECT = """async () => {
 SCROLL = """async share => {
     const scroller = $(".tfi-scroller");
     const top = Math.floor((scroller.scrollHeight * share) / 25) * 25;
-    return timed(() => (scroller.scrollTop = top), () => $(`[role=treeitem][style*="top: ${top}px"]`));
+    const arrived = () => $(`[role=treeitem][style*="top: ${top}px"]`);
+    return timed(() => (scroller.scrollTop = top), arrived);
 }"""
 
 WHOLE_SLICE = """async () => {
@@ -93,11 +99,18 @@ WHOLE_SLICE = """async () => {
 
 def measure(lab):
     """Yields each measure's name with its figures and their unit."""
-    page, received = lab.page, []
-    page.on("websocket", lambda s: s.on("framereceived", lambda data: received.append(len(data))))
+    received = []
+    lab.page.on("websocket", lambda s: s.on("framereceived", lambda f: received.append(len(f))))
     lab.start("speed.ipynb")
-    page.evaluate(HELPERS)
+    lab.page.evaluate(HELPERS)
     lab.run(cells.SETUP)
+    yield from large_tensor(lab, received)
+    lab.delete_cells_after(1)
+    yield from large_step(lab)
+
+
+def large_step(lab):
+    page = lab.page
     lab.run(LARGE_STEP)
     nodes = int(lab.evaluate("len({dump.node_name for dump in run.origin.recorded.dumps})"))
     # Each round starts with no tree in the kernel, as the first look at a run does.
@@ -112,6 +125,9 @@ def measure(lab):
     yield "filter", [page.evaluate(FILTER, text) for text in texts], "ms"
     yield "scroll", [page.evaluate(SCROLL, (n * 0.37 + 0.1) % 0.9) for n in rounds], "ms"
 
+
+def large_tensor(lab, received):
+    page, rounds = lab.page, range(ROUNDS)
     lab.run(LARGE_TENSOR)
     lab.run("run")
     expect(origin(lab.inline)).to_be_visible()

@@ -149,7 +149,8 @@ class Lab:
         outputs = self.page.evaluate(
             """async ([source, wait]) => {
                 const notebook = jupyterapp.shell.currentWidget.content;
-                notebook.model.sharedModel.addCell({ cell_type: "code", source, metadata: { trusted: true } });
+                const metadata = { trusted: true };
+                notebook.model.sharedModel.addCell({ cell_type: "code", source, metadata });
                 notebook.activeCellIndex = notebook.widgets.length - 1;
                 const cell = notebook.activeCell;
                 const running = jupyterapp.commands.execute("notebook:run-cell");

@@ -12,7 +12,8 @@ SETUP = """
 %load_ext tfinspect
 import gc, weakref, ipywidgets, keras, numpy as np, tensorflow as tf, tfinspect
 runs = []
-model = keras.Sequential([keras.Input((2,)), keras.layers.Lambda(tf.math.log, name="<i>$log$")])
+log = keras.layers.Lambda(lambda x: tf.math.log(x))  # <i>$log$
+model = keras.Sequential([keras.Input((2,)), log])
 """
 PREDICT = """%%tfinspect
 model.predict(-np.ones((4, 2)), verbose=0)

@@ -62,9 +62,11 @@ def _count(array: Array, low: float, high: float, bins: int, summary: Summary) -
         chunk = as_real(flat[start : start + _CHUNK])
         if summary.non_finite and not (finite := np.isfinite(chunk)).all():
             chunk = chunk[finite]
-        position = np.divide(chunk, unit, dtype=np.float64)
-        position -= low / unit
-        position *= scale
+        if chunk.dtype == np.float32 and 1e-30 < high - low < 1e30:
+            position = chunk - np.float32(low)
+            position *= np.float32(bins / (high - low))
+        else:
+            position = (np.divide(chunk, unit, dtype=np.float64) - low / unit) * scale
         counts += np.bincount(position.astype(np.intp), minlength=bins + 1)[: bins + 1]
     counts[bins - 1] += counts[bins]  # The maximum belongs to the last bin.
     return [int(count) for count in counts[:bins]]

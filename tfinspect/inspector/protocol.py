@@ -77,7 +77,7 @@ def _values(run: str, step: int, dump: int, bins: bool, window: Json) -> Json:
 
 
 def _plotly() -> bytes:
-    return (STATIC / "plotly.js").read_bytes()
+    return (STATIC / "plotly.js.gz").read_bytes()
 
 
 _METHODS: dict[str, Callable[..., Any]] = {
