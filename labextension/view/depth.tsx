@@ -60,11 +60,12 @@ function draw({ layers, activations, gradients }: DepthData, width: number): Fig
       hoverinfo: "text" as const,
       cliponaxis: false,
     };
-    const size = layers.length > 40 ? 3 : 6;
+    const crowded = layers.length > 40;
+    const size = crowded ? 3 : 6;
     return [
       {
         ...shared,
-        mode: "lines+markers",
+        mode: crowded ? "lines" : "lines+markers",
         y: points.map(height),
         line: { color, width: 1.5, dash: row ? "solid" : "dot" },
         marker: { size },

@@ -46,6 +46,7 @@ HELPERS = """() => {
     window.view = () => [...document.querySelectorAll(".jp-OutputArea .tfinspect")].at(-1);
     window.$ = selector => view()?.querySelector(selector);
     window.timed = async (act, done) => {
+        await new Promise(resolve => setTimeout(resolve, 700));  // The last round's charts finish.
         const start = performance.now();
         await act();
         while (!done()) {
