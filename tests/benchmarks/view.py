@@ -45,15 +45,17 @@ run = step.run
 HELPERS = """() => {
     window.view = () => [...document.querySelectorAll(".jp-OutputArea .tfinspect")].at(-1);
     window.$ = selector => view()?.querySelector(selector);
-    window.timed = async (act, done) => {
+    window.timed = async (act, done, withCharts) => {
         await new Promise(resolve => setTimeout(resolve, 700));  // The last round's charts finish.
         const start = performance.now();
         await act();
-        while (!done()) {
+        do {
             if (performance.now() - start > 30_000) throw new Error(view()?.innerText);
             await new Promise(requestAnimationFrame);
-        }
-        await new Promise(resolve => requestAnimationFrame(() => setTimeout(resolve)));
+        } while (!done());
+        // Charts are drawn just after the frame that has their data, and show in the next.
+        if (withCharts) await new Promise(requestAnimationFrame);
+        await new Promise(resolve => setTimeout(resolve));
         return performance.now() - start;
     };
     window.type = text => {
@@ -81,7 +83,7 @@ SWITCH = """async () => {
 SELECT = """async () => {
     const before = $(".tfi-heading b").textContent;
     const drawn = () => $(".tfi-heading b").textContent !== before && $("[aria-busy=false]");
-    return timed(() => $("[aria-label^=Input] button").click(), drawn);
+    return timed(() => $("[aria-label^=Input] button").click(), drawn, true);
 }"""
 
 SCROLL = """async share => {
@@ -94,7 +96,7 @@ SCROLL = """async share => {
 WHOLE_SLICE = """async () => {
     const button = $(".tfi-pan .tfi-chip");
     const before = button.ariaPressed;
-    return timed(() => button.click(), () => button.ariaPressed !== before);
+    return timed(() => button.click(), () => button.ariaPressed !== before, true);
 }"""
 
 
@@ -120,6 +122,7 @@ def large_step(lab):
     rounds = range(ROUNDS)
     paints = [page.evaluate(FIRST_PAINT, "[aria-current]") for _ in rounds]
     yield f"{nodes:,} nodes: first paint", paints, "ms"
+    lab.inline.scroll_into_view_if_needed()
     yield "switch", [page.evaluate(SWITCH) for _ in rounds], "ms"
     yield "select, with its charts", [page.evaluate(SELECT) for _ in rounds], "ms"
     texts = ["matmul", "/dense_1.*mul/", "adam", "tanh", "/^mul/", "dense_22", "a"]
