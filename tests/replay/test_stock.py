@@ -33,7 +33,8 @@ ARGUMENTS = {
     "GaussianDropout": ([0.3], {}, FLAT),
     "GaussianNoise": ([0.3], {}, FLAT),
     "GroupNormalization": ([3], {}, IMAGE),
-    "GroupQueryAttention": ([2, 2, 1], {}, SEQUENCE),
+    **dict.fromkeys(["GroupQueryAttention", "GroupedQueryAttention"], ([2, 2, 1], {}, SEQUENCE)),
+    "RandomGaussianBlur": ([], {"value_range": (0, 1)}, IMAGE),
     "Hashing": ([5], {}, FLAT),
     "IntegerLookup": ([], VOCABULARY, FLAT),
     "Lambda": ([tf.tanh], {}, FLAT),
@@ -72,6 +73,7 @@ LEFT_OUT = {
     **dict.fromkeys(["GRUCell", "LSTMCell", "SimpleRNNCell", "StackedRNNCells"], "run inside RNN"),
     **dict.fromkeys(["FlaxLayer", "JaxLayer", "TorchModuleWrapper"], "need another framework"),
     "TFSMLayer": "needs a SavedModel; its graph is an ordinary call",
+    **dict.fromkeys(["AugMix", "RandAugment"], "take minutes to trace; their parts are swept"),
     "MaxNumBoundingBoxes": "only pads boxes in a data pipeline",
     **dict.fromkeys(["StringLookup", "TextVectorization", "HashedCrossing"], "see test_strings"),
 }
@@ -149,6 +151,8 @@ def assert_replay_is_real(model, x, y):
 @pytest.mark.parametrize("name", [n for n in stock(layers, keras.Layer) if n not in LEFT_OUT])
 def test_layer(name):
     layer, shape = construct(name)
+    if name == "Normalization":  # Keras cannot build it from given statistics inside a trace.
+        layer.build((None, *shape))
     model = Around(layer)
     model.compile("sgd", "mse", jit_compile=False)
     x = np.random.default_rng(0).uniform(0.1, 0.9, (ROWS, *shape)).astype("float32")

@@ -219,7 +219,7 @@ def test_restore_names_what_it_can_go_back_to():
     run = watched_fit(model, *data(), {"steps": 2})
     with pytest.raises(ValueError, match="no origin"):
         run.restore()
-    with pytest.raises(ValueError, match=r"these were: \[0, 2\]"):
+    with pytest.raises(ValueError, match=r"these were: \[0, 2, 3\]"):
         run.restore(1)
     run.restore(0)
     assert_identical(model.get_weights(), start)

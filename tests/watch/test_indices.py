@@ -43,6 +43,7 @@ def test_xla_lets_it_pass_and_we_do_not(op):
     assert (error.samples, error.file) == ((141,), __file__)
     assert "7 in row 5" in error.message
     assert "the bound is 3" in error.message
+    assert error.recorded.trace.notes == ()
 
 
 @pytest.mark.parametrize("op", ["GatherV2", "UnsortedSegmentSum"])

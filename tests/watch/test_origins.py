@@ -175,6 +175,42 @@ def test_a_custom_train_step_has_phases():
     assert "custom/encoder/dense" in {dump.layer_path for dump in dumps}
 
 
+def test_a_call_and_a_train_step_that_are_functions_of_their_own():
+    class Root(layers.Layer):
+        @tf.function
+        def call(self, x):
+            return tf.stop_gradient(tf.sqrt(x))
+
+    class Compiled(keras.Sequential):
+        @tf.function
+        def train_step(self, batch):
+            return super().train_step(batch)
+
+    x, y = data(64)
+    x[[9, 43], 0] = -1.0
+    model = Compiled([keras.Input((4,)), layers.Dense(4, use_bias=False)], name="net")
+    model.layers[0].set_weights([np.eye(4)])
+    model.add(Root(name="root"))
+    model.layers[0].trainable = False
+    model.compile("sgd", "mse")
+    with pytest.warns(UserWarning, match="trainable"):
+        origin = watched_fit(model, x, y).origin
+    assert (origin.layer_path, origin.step, origin.count) == ("net/root", 1, 2)
+
+
+def test_a_custom_gradient_belongs_to_its_layer():
+    @tf.custom_gradient
+    def steep(x):
+        return x, lambda incoming: incoming / x
+
+    x, y = data()
+    x[10] = 0.0
+    origin = watched_fit(
+        net(layers.Dense(4, use_bias=False), Apply(steep, name="steep")), x, y
+    ).origin
+    assert (origin.phase, origin.layer, origin.rows) == ("backward", "steep", (2,))
+
+
 def test_a_layer_that_gives_nan_only_with_this_dropout_mask():
     unit = Apply(lambda h: h / tf.reduce_sum(tf.abs(h), -1, keepdims=True), name="unit")
     for jit in (False, True):

@@ -44,8 +44,10 @@ class Label:
     def inside(self, caller: "Label") -> "Label":
         if caller is NO_LABEL:
             return self
+        # A `call` that is itself a `tf.function` shows its layer on both sides.
+        repeated = bool(caller.layers) and caller.layers[-1:] == self.layers[:1]
         return Label(
-            caller.layers + self.layers,
+            caller.layers + self.layers[repeated:],
             caller.in_model if caller.layers else self.in_model,
             self.phase if caller.phase is None or self.phase == "backward" else caller.phase,
             self.site or caller.site,

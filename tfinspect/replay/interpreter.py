@@ -37,13 +37,16 @@ class Interpreter:
         if body.xla:
             frame = replace(frame, xla=True)
         values = dict(zip(body.arguments, arguments, strict=True))
+        final = self._program.unaliased if body is self._program.top else ()
         for op in body.ops:
             if op in body.live:
                 values.update(zip(op.outputs, self._run_op(op, frame, values), strict=True))
             elif op.label.phase != "backward" and all(ref in values for ref in op.inputs):
                 self._run_unused(op, frame, values)
             for ref in body.last_uses.get(op, ()):
-                values.pop(ref, None)
+                spent = values.pop(ref, None)
+                if spent and spent.slot and ref in final:
+                    spent.slot.release()
             if self._recorder.done:
                 raise StopReplayError
         return [values[ref] for ref in body.returns]

@@ -12,6 +12,7 @@ from tfinspect.record import IndexFault, Node, Summary, summarise
 from tfinspect.record.ops import facts_of
 from tfinspect.replay import indices, lineage, lists, rows, tf_private
 from tfinspect.replay.graph import NO_LABEL, Body, Label, Op
+from tfinspect.replay.heap import Heap
 from tfinspect.replay.program import Program
 from tfinspect.replay.recorder import Draft, Recorder
 from tfinspect.replay.tf_private import Tensor
@@ -42,6 +43,7 @@ class Observer:
         self._program, self._recorder = program, recorder
         self._names: dict[Hashable, str] = {}
         self._rows: list[Rows] = []
+        self._heap = Heap()
         self._taken: set[str] = set()
         self._nodes: dict[Hashable, Node] = {}
 
@@ -196,4 +198,6 @@ class Observer:
             tuple(value.taint),
         )
         recorder.add(draft, array)
+        if not unchanged:
+            self._heap.note(array.nbytes)
         return value

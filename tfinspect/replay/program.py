@@ -8,6 +8,7 @@ from typing import Literal
 from tfinspect.record import CallKind, Node, Phase, Role
 from tfinspect.replay import graph, tf_private
 from tfinspect.replay.graph import BRANCHES, CALLS, CONTROL_FLOW, LOOPS, NO_LABEL, Body, Label, Op
+from tfinspect.replay.phases import settle_phases
 
 READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"})
 _WRITE_PREFIXES = (
@@ -79,7 +80,12 @@ class Program:
                     definition = tf_private.function_def(name)
                     self.bodies[name] = graph.parse(definition, labels.get(name, ()))
                     pending.append(self.bodies[name])
-        _settle_phases(top, kind)
+        steps = [top]
+        for body in steps:  # A `train_step` may be a `tf.function` of its own.
+            calls = (op for op in body.ops if op.type in CALLS)
+            bare = (op for op in calls if not op.label.layers and op.label.phase is None)
+            steps.extend(self.bodies[op.functions[0]] for op in bare)
+            settle_phases(body, kind)
 
     @cached_property
     def places(self) -> list[Place]:
@@ -97,6 +103,12 @@ class Program:
                 for name in op.functions:
                     once = direct and op.type in CALLS
                     yield from self._walk(self.bodies[name], label, (*path, op.name), once, xla)
+
+    @cached_property
+    def unaliased(self) -> frozenset[str]:
+        """The inputs that no op hands on under another name, so that their last use is known."""
+        handing_on = (op for op in self.top.ops if op.functions or "Identity" in op.type)
+        return frozenset(self.top.arguments).difference(*(op.inputs for op in handing_on))
 
     @cached_property
     def replicas(self) -> int:
@@ -208,33 +220,3 @@ def _note_use(use: Use, op: Op, phase: Phase | None) -> None:
             use.role = "metric"
     if phase in ("forward", "loss", None) and use.role == "optimizer":
         use.role = "weight"
-
-
-def _settle_phases(body: Body, kind: CallKind) -> None:
-    """Give a phase to what a custom step computes outside any layer, loss, optimizer or metric."""
-    before_layer: set[str] = set()
-    for op in reversed(body.ops):
-        in_layer = op.label.layers and op.label.phase is None
-        if op.label.phase != "backward" and (in_layer or not before_layer.isdisjoint(op.outputs)):
-            before_layer.update(op.inputs)
-    trains = any(op.label.phase == "backward" for op in body.ops)
-    has_loss = trains or kind in ("fit", "evaluate")
-    after_layer: set[str] = set()
-    after_gradient: set[str] = set()
-    after_metric: set[str] = set()
-    for op in body.ops:
-        label = op.label
-        if label.phase is None and not label.layers and before_layer.isdisjoint(op.outputs):
-            if not after_gradient.isdisjoint(op.inputs):
-                op.label = label = replace(label, phase="update")
-            elif not after_metric.isdisjoint(op.inputs):
-                op.label = label = replace(label, phase="metric")
-            elif has_loss and not after_layer.isdisjoint(op.inputs):
-                op.label = label = replace(label, phase="loss")
-        if label.phase in ("backward", "update"):
-            if label.phase == "backward" or not after_gradient.isdisjoint(op.inputs):
-                after_gradient.update(op.outputs)
-        elif label.phase == "metric":
-            after_metric.update(op.outputs)
-        elif label.layers or label.phase == "loss" or not after_layer.isdisjoint(op.inputs):
-            after_layer.update(op.outputs)

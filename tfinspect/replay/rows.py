@@ -174,6 +174,8 @@ def cells_of(op: Op, inputs: Sequence[Value], slot: int, out: Value) -> tuple[Ar
     if flow != "move" or math.prod(out.shape) > _CELLS_MOST or not out.tensor.dtype.is_floating:
         return ()
     moved = [value.tensor.dtype == out.tensor.dtype for value in inputs]
+    if not any(value.cells for value, moves in zip(inputs, moved, strict=True) if moves):
+        return ()
     tensors = [
         tf.constant(value.cells[0] if value.cells else np.zeros(value.shape), tf.float64)
         if moves
@@ -181,7 +183,10 @@ def cells_of(op: Op, inputs: Sequence[Value], slot: int, out: Value) -> tuple[Ar
         for value, moves in zip(inputs, moved, strict=True)
     ]
     dtype = {name: tf.float64 for name in ("T", "Tparams") if name in op.attrs}
-    return (tf_private.view(kernels.run(op, tensors, **dtype)[slot]).astype(np.int32),)
+    try:
+        return (tf_private.view(kernels.run(op, tensors, **dtype)[slot]).astype(np.int32),)
+    except tf.errors.OpError:
+        return ()  # An index that only XLA lets pass.
 
 
 def cells_under(mask: Array, sources: Sequence[Array]) -> tuple[tuple[int, int], ...]:

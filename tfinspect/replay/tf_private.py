@@ -35,8 +35,15 @@ ANONYMOUS: str = context.anonymous_name()
 TRACING: CodeType = func_graph.func_graph_from_py_func.__code__
 TAPE: CodeType = imperative_grad.imperative_grad.__code__
 TAPE_GRADIENT_OF_OP: CodeType = backprop._gradient_function.__code__
-# The frames of both have the op being differentiated in a local named `op`.
+
+
+def _custom_gradient_of(op: Any, gradient: Callable[..., Any], *incoming: Any) -> Any:
+    return gradient(*incoming)
+
+
+# The frames of these have the op being differentiated in a local named `op`.
 GRAPH_GRADIENT_OF_OP: tuple[CodeType, ...] = (
+    _custom_gradient_of.__code__,
     gradients_util._GradientsHelper.__code__,
     concrete_function._DelayedRewriteGradientFunctions._rewrite_forward_and_call_backward.__code__,
 )
@@ -170,7 +177,7 @@ def called_graph(graph: Graph, name: str) -> Graph | None:
     """The Python graph behind a function that an op of `graph` calls, where one is left."""
     while graph is not None:
         if (function := graph._get_function(name)) is not None:
-            return function._cached_graph
+            return getattr(function, "_cached_graph", None)
         graph = getattr(graph, "outer_graph", None)
     return None
 
@@ -190,6 +197,7 @@ def observing_traces(
     """Report each new graph op, and the attribute tuple under which a tape records it."""
     with _patch_lock:
         finish_op, record_gradient = tf.Graph._create_op_helper, execute.record_gradient
+        record_operation = record.record_operation
 
         def finish_and_report(graph: Graph, op: Any, compute_device: bool = True) -> None:
             finish_op(graph, op, compute_device=compute_device)
@@ -199,11 +207,18 @@ def observing_traces(
             on_taped(attrs, outputs)
             return record_gradient(kind, inputs, attrs, outputs, *rest)
 
+        def record_custom(*args: Any, **kwargs: Any) -> None:
+            if len(args) == 4 and getattr(args[3], "__name__", "") == "tape_grad_fn":
+                args = (*args[:3], functools.partial(_custom_gradient_of, args[1][0].op, args[3]))
+            record_operation(*args, **kwargs)
+
         tf.Graph._create_op_helper, execute.record_gradient = finish_and_report, record_and_report
+        record.record_operation = record_custom
         try:
             yield
         finally:
             tf.Graph._create_op_helper, execute.record_gradient = finish_op, record_gradient
+            record.record_operation = record_operation
 
 
 @contextlib.contextmanager

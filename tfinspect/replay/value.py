@@ -1,6 +1,6 @@
 """What the interpreter knows about a tensor while it is alive."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tfinspect.record import Array, Role, Summary
@@ -52,3 +52,8 @@ class Slot:
     """Set by the first op that uses it."""
     finite_before: bool = True
     written: bool = False
+
+    def release(self) -> None:
+        """After its last use, only the summary of its new value is needed."""
+        self.tensor = None
+        self.value = self.value and replace(self.value, tensor=None, taint={})

@@ -45,7 +45,7 @@ class Hooked:
     def attach(self, whole_call: bool) -> None:
         """`whole_call` is false for the `..._on_batch` methods."""
         monitor = self.monitor
-        self._attached = True
+        self._attached, self.thread = True, threading.get_ident()
         monitor.first_row, monitor.from_dataset = 0, whole_call
         monitor.epoch = self.parent.monitor.epoch if self.parent else None
         with monitor.guard:
@@ -95,6 +95,8 @@ class Hooked:
     def _step(self, source: Any) -> Any:
         steps, monitor = self._steps, self.monitor
         assert steps is not None
+        if threading.get_ident() != self.thread:
+            return steps.original(source)
         if self.frame is not None and sys._getframe(1) is not self.frame and not self.running:
             self.refresh()
         if monitor.guard.failed or not self._attached or monitor.busy:

@@ -24,8 +24,7 @@ from tfinspect.watch.streams import Stream
 from tfinspect.watch.symptoms import Reader, Tick
 from tfinspect.watch.variables import Edits, State, Variable
 
-_STEPS_LEAST, _STEPS_MOST = 8, 256
-"""Snapshots begin close together, so that the latest one is near the end of a short call too."""
+_STEPS_MOST = 256
 _SNAPSHOT_SHARE = 0.005
 """Of the steps' own time, how much snapshots may take."""
 _COPY_BYTES_PER_SECOND = 2e9
@@ -156,7 +155,8 @@ class Monitor:
             or plan is None
             or not plan.exact
             or untapped
-            or len(window.ticks) >= min(max(_STEPS_LEAST, self.call.step_count // 3), _STEPS_MOST)
+            # Many faults come early, and a short call should have a snapshot near its end.
+            or len(window.ticks) >= min(window.ticks[0].number // 2, _STEPS_MOST)
             or window.size > self._options.memory // 4
             or window.seconds * _SNAPSHOT_SHARE > self._snapshot_seconds + self._copy_seconds
             or self.call.step_count in self._options.steps

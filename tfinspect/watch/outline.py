@@ -10,7 +10,7 @@ import tensorflow as tf
 from tfinspect.record import CallKind, Role
 from tfinspect.record.ops import Indexing, facts_of
 from tfinspect.replay import indices, tf_private
-from tfinspect.replay.graph import Body, Op
+from tfinspect.replay.graph import CALLS, Body, Op
 from tfinspect.replay.program import Program
 from tfinspect.replay.recipe import Named
 from tfinspect.replay.rewrite import Tap
@@ -73,18 +73,29 @@ def _named(kind: CallKind, path: tuple[Any, ...]) -> Named:
 def _running(
     program: Program, floats: Sequence[int]
 ) -> tuple[dict[int, list[Tap]], frozenset[int]]:
-    top = program.top
-    metrics = {top.arguments[i]: i for i, use in program.uses.items() if use.role == "metric"}
+    positions = [i for i, use in program.uses.items() if use.role == "metric"]
     running, totals = {}, set[int]()
-    for result in floats if metrics else ():
-        read = _variables_behind(top, top.returns[result]).intersection(metrics)
+    for result in floats if positions else ():
+        body, ref, path = program.top, program.top.returns[result], tuple[str, ...]()
+        metrics = {body.arguments[position]: position for position in positions}
+        while (call := body.maker(ref)) is not None and call.type in CALLS:
+            slot = call.outputs.index(_source(body, ref))
+            body, path = program.bodies[call.functions[0]], (*path, call.name)
+            passed = zip(body.arguments, call.inputs, strict=True)
+            metrics = {inner: metrics[outer] for inner, outer in passed if outer in metrics}
+            ref = body.returns[slot]
+        read = _variables_behind(body, ref).intersection(metrics)
         if read:
-            totals.update(metrics[ref] for ref in read)
-            added = (
-                _increment(top, op) for op in top.ops if op.inputs[:1] and op.inputs[0] in read
-            )
-            running[result] = [Tap((), ref) for ref in added if ref]
+            totals.update(metrics[handle] for handle in read)
+            added = (_increment(body, op) for op in body.ops if read.intersection(op.inputs[:1]))
+            running[result] = [Tap(path, increment) for increment in added if increment]
     return running, frozenset(totals)
+
+
+def _source(body: Body, ref: str) -> str:
+    while body.makers[ref].type == "Identity":
+        ref = body.makers[ref].inputs[0]
+    return ref
 
 
 def _increment(body: Body, op: Op) -> str | None:

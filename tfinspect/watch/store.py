@@ -200,9 +200,11 @@ class Store:
     def _older(self) -> list[Kept]:
         """The snapshots in memory that count against the budget, oldest first."""
         with self._lock:
-            every = {*self._kept.values(), *itertools.chain(*self._spares.values())}
-        held = [kept for kept in every if not kept.stash.spilled]
-        return sorted(held, key=lambda kept: kept.step.order)[:-2]
+            held = [kept for kept in self._kept.values() if not kept.stash.spilled]
+            spares = [
+                k for k in itertools.chain(*self._spares.values()) if k.step not in self._kept
+            ]
+        return [*spares, *sorted(held, key=lambda kept: kept.step.order)[:-2]]
 
     def _enforce(self) -> None:
         """Old snapshots get half the budget. Beyond it spares go, and recorded steps go to disk."""
