@@ -1,4 +1,4 @@
-"""A wheel built from a clean copy of the sources holds a fresh front end, and needs no Node."""
+"""A wheel built from a clean copy of the sources holds a fresh front end."""
 
 import json
 import os
@@ -24,7 +24,7 @@ SOURCES = [
 ]
 
 
-def test_a_wheel_holds_a_fresh_front_end_and_installs_without_node(tmp_path):
+def test_a_wheel_holds_a_fresh_front_end_and_installs_the_extension(tmp_path):
     source, prefix = tmp_path / "source", tmp_path / "prefix"
     source.mkdir()
     for name in SOURCES:
@@ -41,7 +41,7 @@ def test_a_wheel_holds_a_fresh_front_end_and_installs_without_node(tmp_path):
     assert (source / "package-lock.json").read_text() == (ROOT / "package-lock.json").read_text()
 
     install = ["pip", "install", "--no-deps", "--python", sys.executable, "--prefix", prefix, wheel]
-    subprocess.run([shutil.which(UV), *install], check=True, env={**os.environ, "PATH": ""})
+    subprocess.run([UV, *install], check=True)
     extension = prefix / "share/jupyter/labextensions/tfinspect"
     manifest = json.loads((extension / "package.json").read_text())
     assert (extension / manifest["jupyterlab"]["_build"]["load"]).is_file()

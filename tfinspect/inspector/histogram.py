@@ -63,7 +63,7 @@ def _count(array: Array, low: float, high: float, bins: int, summary: Summary) -
         if summary.non_finite and not (finite := np.isfinite(chunk)).all():
             chunk = chunk[finite]
         if chunk.dtype == np.float32 and 1e-30 < high - low < 1e30:
-            position = chunk - np.float32(low)
+            position: Array = chunk - np.float32(low)
             position *= np.float32(bins / (high - low))
         else:
             position = (np.divide(chunk, unit, dtype=np.float64) - low / unit) * scale
