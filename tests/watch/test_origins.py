@@ -128,7 +128,8 @@ def test_inside_a_recurrent_loop(jit):
     )
     origin = watched_fit(model, x, y).origin
     assert where(origin) == (2, "forward", "cell", "Log", (3,))
-    assert (origin.layer_path, origin.dump.iteration) == ("net/rnn/cell", 4)
+    # The log fails in iteration 4 as well, but only the last output reaches the loss.
+    assert (origin.layer_path, origin.dump.iteration) == ("net/rnn/cell", 5)
 
 
 def test_inside_a_branch_of_the_users_own_function():

@@ -23,6 +23,8 @@ def findings(calls: Sequence[Call], steps: Sequence[Step], is_ignored: IsIgnored
         others += health_findings(call, [s for s in steps if s.owner is call], is_ignored)
     explained = {f.dump for f in others if f.severity == "warning" and f.dump}
     others = [f for f in others if f.severity == "warning" or f.dump not in explained]
+    if any(finding.kind == "loss_scale_collapse" for finding in others):
+        others = [finding for finding in others if not finding.title.startswith(faults.SKIPPED)]
     unique: dict[Hashable, Finding] = {}
     for finding in others:
         unique.setdefault(_place(finding), finding)
@@ -73,6 +75,8 @@ def _merged(found: Iterator[Finding]) -> list[Finding]:
 
 
 def _place(finding: Finding) -> Hashable:
+    if finding.title.startswith(faults.SKIPPED):  # Which gradient overflows first is chance.
+        return faults.SKIPPED, finding.model
     where = finding.dump.node.place if finding.dump else (finding.layer_path, finding.site)
     formula = finding.title if finding.kind == "unstable_pattern" else None
     return finding.kind, finding.model, where, formula

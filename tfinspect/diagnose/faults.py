@@ -8,6 +8,8 @@ from tfinspect.diagnose import divergence, explain, origin, words
 from tfinspect.diagnose.origin import Blame, IsIgnored
 from tfinspect.record import Birth, Dump, Evidence, Finding, Phase, Step, Symptom, Trace
 
+SKIPPED = "Skipped update"
+
 
 def errors(step: Step, is_ignored: IsIgnored) -> list[tuple[Finding, Blame | None]]:
     trace, symptom = step.trace, step.symptom or Symptom()
@@ -67,7 +69,9 @@ def notices(step: Step, is_ignored: IsIgnored) -> Iterator[Finding]:
             birth,
             kind="non_finite",
             severity="notice",
-            title=words.title(f"Harmless {_kind(birth.nan)}", step, _phase(dump, birth)),
+            title=words.title(
+                SKIPPED if skipped else f"Harmless {_kind(birth.nan)}", step, _phase(dump, birth)
+            ),
             message=f"{message} {fate}",
             fix=f"{fix}.",
         )
