@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 
-ROUNDS = 3
+ROUNDS = 1
 
 
 def three_steps(watched):

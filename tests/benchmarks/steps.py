@@ -16,8 +16,8 @@ import tensorflow as tf
 import tfinspect
 from tests.benchmarks import zoo
 
-ROUNDS = 9
-PEER_ROUNDS = 2
+ROUNDS = 7
+PEER_ROUNDS = 1
 
 
 @contextlib.contextmanager
@@ -102,7 +102,7 @@ def fit_row(name, options, peers):
 
 def predict_row(name, options):
     """Whole calls, so each includes tfinspect's set-up."""
-    x, batch = zoo.data_for(name, rounds=3)[0], zoo.MODELS[name][1]
+    x, batch = zoo.data_for(name, rounds=2)[0], zoo.MODELS[name][1]
     model = zoo.compiled(name, **options)
     settings = [contextlib.nullcontext, contextlib.nullcontext, tfinspect.capture]
     seconds = [[], [], []]
@@ -131,8 +131,8 @@ def modes():
     """The compile options under which watching does cost time."""
     print("Option | Model | Plain step, ms | Control | tfinspect | TerminateOnNaN")
     for name, options in (
-        ("tiny", {"steps_per_execution": 25}),
-        ("MLP", {"steps_per_execution": 25}),
+        ("tiny", {"steps_per_execution": 30}),
+        ("MLP", {"steps_per_execution": 30}),
         ("MLP", {"run_eagerly": True}),
     ):
         print(" | ".join([str(options), name, *fit_row(name, options, {})]), flush=True)

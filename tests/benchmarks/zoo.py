@@ -32,10 +32,10 @@ def transformer():
 
 # Name: how to build it, the batch size, and the steps in one timed round.
 MODELS = {
-    "tiny": (lambda: dense(20, 32), 32, 300),
-    "MLP": (lambda: dense(784, 512, 256), 128, 50),
-    "convnet": (convnet, 32, 50),
-    "transformer": (transformer, 16, 16),
+    "tiny": (lambda: dense(20, 32), 32, 120),
+    "MLP": (lambda: dense(784, 512, 256), 128, 30),
+    "convnet": (convnet, 32, 30),
+    "transformer": (transformer, 16, 12),
 }
 
 
