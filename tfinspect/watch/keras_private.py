@@ -39,7 +39,10 @@ def compiles_its_iterator(function: Any) -> bool:
 
 def epoch_of(fit: FrameType) -> int | None:
     """The running epoch, from 0."""
-    epoch = fit.f_locals.get("epoch")
+    names = fit.f_locals
+    epoch = names.get("epoch")
+    if isinstance(names, dict):
+        names.clear()  # Before Python 3.13 it is a copy, which would keep the epoch's data alive.
     return epoch if isinstance(epoch, int) else None
 
 
