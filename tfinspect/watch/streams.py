@@ -27,6 +27,9 @@ _STATELESS = {
 _PHILOX = 1
 _SEARCH_SECONDS = 5.0
 
+Offset = tuple[int, int]
+"""The steps and the rows that a trace ran before the watch began."""
+
 
 class Stream:
     """The untapped draws of one trace, during one call."""
@@ -44,7 +47,7 @@ class Stream:
         }
         self._shapes: dict[int, Tapped] = {}
         self._steps = self._rows = 0
-        self._offset: int | None = None
+        self._offset: Offset | None = None
         self._searched = self._ops.keys() != set(plan.draws)
 
     def advance(self, tick: Tick) -> None:
@@ -58,15 +61,19 @@ class Stream:
         if self._offset is not None:
             tick.job.tapped = self._draws(tick, self._offset)
 
-    def _candidates(self) -> Iterator[int]:
-        yield 0
-        if all(map(is_finite, self._first[-1].job.outputs or ())):  # A NaN would fit too much.
-            deadline = time.perf_counter() + _SEARCH_SECONDS
-            for earlier in range(self._guess, 0, -1):
-                if time.perf_counter() < deadline:
-                    yield earlier
+    def _candidates(self) -> Iterator[Offset]:
+        yield 0, 0
+        if not all(map(is_finite, self._first[-1].job.outputs or ())):
+            return  # A NaN would fit too much.
+        size, deadline = self._first[0].job.rows or 1, time.perf_counter() + _SEARCH_SECONDS
+        # A trace for batches of any size has seen the partial ones too.
+        stride = 1 if any(shape is None for _, shape in self._ops.values()) else size
+        for rows in range(self._guess * size, 0, -stride):
+            if time.perf_counter() > deadline:
+                return
+            yield -(-rows // size), rows
 
-    def _fits(self, offset: int) -> bool:
+    def _fits(self, offset: Offset) -> bool:
         state, outputs = self._before, None
         for tick in self._first:
             tick.job.tapped = self._draws(tick, offset)
@@ -79,7 +86,7 @@ class Stream:
             for a, b in zip(real or (), outputs or (), strict=True)
         )
 
-    def _draws(self, tick: Tick, offset: int) -> Tapped:
+    def _draws(self, tick: Tick, offset: Offset) -> Tapped:
         job = tick.job
         if job.rows not in self._shapes:
             self._shapes[job.rows] = locate.run_aside(job, self._before, list(self._ops))[2]
@@ -89,9 +96,9 @@ class Stream:
             like = self._shapes[job.rows][tap]
             count = tf_private.count_of(like)
             if fixed_shape is None and job.rows:
-                drawn = count * (rows + offset * self._first[0].job.rows) // job.rows
+                drawn = count * (rows + offset[1]) // job.rows
             else:
-                drawn = count * (steps + offset)
+                drawn = count * (steps + offset[0])
             draws[tap] = _draw(op, like, drawn)
         return draws
 
