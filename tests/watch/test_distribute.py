@@ -85,6 +85,8 @@ def test_a_custom_loop_over_a_distributed_dataset(strategy):
     x, y = data()
     x[22, 1] = -1.0
     model = mirrored(strategy)
+    with strategy.scope():
+        model.optimizer.build(model.trainable_weights)
 
     def replica_step(x, y):
         with tf.GradientTape() as tape:

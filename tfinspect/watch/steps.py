@@ -79,7 +79,9 @@ class Steps:
             self._aside = BatchRouter(self._step, monitor, True, iterator.element_spec)
         aside = self._aside
         if not isinstance(iterator, tf.data.Iterator) or self._runs_singly():
-            return _last([self._one(data, aside) for data in _take(iterator, self._count)])
+            results = [self._one(data, aside) for data in _take(iterator, self._count)]
+            # Older Keras writes some variables before it notices that the data has ended.
+            return results[-1] if results else self.original(iterator)
         with monitor.guard:
             self._requeue = requeue = self._requeue or Requeue(iterator.element_spec, self._count)
             requeue.take.get_concrete_function(iterator)
