@@ -116,6 +116,12 @@ def as_arrays(nest: Any) -> Any:
     return tf.nest.map_structure(convert, nest)
 
 
+def tensors_in(nest: Any) -> list[Tensor]:
+    """In the order of a function's flat inputs or outputs."""
+    flat = tf.nest.flatten(nest, expand_composites=True)
+    return [tensor for tensor in flat if isinstance(tensor, tf.Tensor)]
+
+
 def without_optionals(data: Any) -> Any:
     """A dataset gives a missing input as an empty optional, which Keras turns back into `None`."""
     optional = tf.experimental.Optional | tf.OptionalSpec

@@ -126,8 +126,7 @@ class EagerJob:
         if self._failure is not None:
             raise self._failure
         steps = self._steps
-        flat = tf.nest.flatten(self._result, expand_composites=True)
-        self.outputs = [tensor for tensor in flat if isinstance(tensor, tf.Tensor)]
+        self.outputs = batch.tensors_in(self._result)
         returns = [self._serial(tensor) for tensor in self.outputs]
         arguments = list(map(tf_private.serial_of, self.inputs))
         self._program = functools.cache(

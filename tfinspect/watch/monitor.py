@@ -12,7 +12,7 @@ from tfinspect.record import Call, Symptom
 from tfinspect.replay import patterns
 from tfinspect.run import Run
 from tfinspect.watch import locate, variables
-from tfinspect.watch.batch import size_of
+from tfinspect.watch.batch import size_of, tensors_in
 from tfinspect.watch.casebook import Casebook
 from tfinspect.watch.guard import Guard, progress
 from tfinspect.watch.job import Binding, Job
@@ -83,7 +83,7 @@ class Monitor:
             if not self.guard.failed:
                 with self.guard:
                     if together:
-                        jobs[-1].outputs = _tensors_in(result)
+                        jobs[-1].outputs = tensors_in(result)
                         for tick in ticks:
                             tick.group = ticks
                     self._end(ticks, time.perf_counter() - began)
@@ -249,7 +249,8 @@ class Monitor:
         self._edited = set()
         bad = variables.non_finite(variables.read(self.variables, exposed))
         # What was written from outside after the last step is no doing of that step.
-        spoilt = {k: nan for k, nan in bad.items() if k not in self._bad | self._edits.written}
+        excused = self._bad | self._edits.written
+        spoilt = {key: nan for key, nan in bad.items() if key not in excused}
         self._bad = self._bad.difference(exposed) | bad.keys()
         self._snapshot_seconds = time.perf_counter() - began
         asked = [tick for tick in window.ticks[1:] if tick.number in self._options.steps]
@@ -279,11 +280,6 @@ class Monitor:
         finally:
             self._edits.close()
             self._store.end(self.call)
-
-
-def _tensors_in(result: Any) -> list[Any]:
-    flat = tf.nest.flatten(result, expand_composites=True)
-    return [tensor for tensor in flat if isinstance(tensor, tf.Tensor)]
 
 
 def _size(state: State) -> int:

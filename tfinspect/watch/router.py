@@ -59,8 +59,7 @@ class BatchRouter:
 
     def job(self, data: Any, uniform: bool = True) -> GraphJob | None:
         """`uniform` says that it comes from a dataset, whose batches differ only in shape."""
-        flat = tf.nest.flatten(data, expand_composites=True)
-        tensors = [tensor for tensor in flat if isinstance(tensor, tf.Tensor)]
+        tensors = batch.tensors_in(data)
         key = tuple(map(tf_private.shape_of, tensors))
         if uniform and key in self._known and not self._monitor.guard.failed:
             route, order = self._known[key]
