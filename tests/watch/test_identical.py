@@ -92,6 +92,15 @@ def test_every_compile_option(options):
     assert_unchanged(lambda: noisy(**options), lambda m: (shuffled(m), m.predict(X, 8, verbose=0)))
 
 
+@pytest.mark.parametrize("steps_per_execution", [3, 32, 34, 100])
+def test_executions_that_are_long_or_that_the_data_cuts_short(steps_per_execution):
+    def use(model):
+        dataset = tf.data.Dataset.from_tensor_slices((X, Y)).repeat(3).batch(2)
+        return model.fit(dataset, epochs=2, verbose=0, shuffle=False).history
+
+    assert_unchanged(lambda: net(steps_per_execution=steps_per_execution), use)
+
+
 @pytest.mark.parametrize("build", [noisy, tf_noise])
 def test_a_model_that_was_fitted_before(build):
     assert_unchanged(build, shuffled, before=True)

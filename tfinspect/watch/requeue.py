@@ -1,60 +1,105 @@
 """Take several batches from an iterator, hold them, and hand them on through another one.
 
-It is all one compiled call, because a model that runs many steps per execution does so to
-avoid a trip through Python for each batch.
+It is all compiled, because a model that runs many steps per execution does so to avoid a trip
+through Python for each batch. A batch is held as one element of a vector of optionals.
 """
 
+import functools
 from typing import Any
 
 import tensorflow as tf
 
-from tfinspect.replay import tf_private
-from tfinspect.replay.tf_private import Tensor
+from tfinspect.replay import kernels, tf_private
+from tfinspect.replay.tf_private import Concrete, Tensor
+
+_UNROLLED_MOST = 32
+"""Batches per call. A `while_loop` takes five times as long as straight code."""
 
 
 class Requeue:
     def __init__(self, spec: Any, count: int) -> None:
-        self._spec, self._count = spec, count
-        self._optional = tf.OptionalSpec(spec)
-        nothing = tf.stack(tf_private.to_flat(self._optional, tf.experimental.Optional.empty(spec)))
-        self.iterator = iter(self._dataset(nothing[:0]))
-        """Gives the batches last taken, and then ends. It can never block."""
-        self.take = tf.function(self._take, autograph=False)
+        self._optional, self._count = tf.OptionalSpec(spec), count
+        sizes = [min(count - start, _UNROLLED_MOST) for start in range(0, count, _UNROLLED_MOST)]
+        self._takers = [_taker(self._optional, tf.data.IteratorSpec(spec), size) for size in sizes]
+        with tf.device("CPU"):
+            self._held = _variable(tf.variant)
+            self._cursor, self._start = _variable(tf.int32), tf.constant(0)
+        # Making an iterator takes longer than many steps do, so full executions share one.
+        next_batch = _next_of(self._optional, self._held, self._cursor)
+        self._dataset = tf.data.Dataset.range(1).repeat().map(next_batch).with_options(_on_demand())
+        self._endless = iter(self._dataset)
 
-    def _take(self, source: Any) -> tuple[Tensor, Tensor]:
-        """The batches, each wrapped as one element of a vector, and their numbers of rows."""
+    def take(self, source: Any) -> tuple[Tensor, list[int]]:
+        """The next execution's batches, and their numbers of rows."""
+        pieces, rows = [], []
+        for taker in self._takers:
+            piece, own_rows = taker(source)
+            pieces.append(piece)
+            rows += tf_private.view(own_rows).tolist()
+            if len(rows) < len(pieces) * _UNROLLED_MOST:
+                break
+        return pieces[0] if len(pieces) == 1 else _joined(pieces), rows
 
-        def take_one(taken: Tensor, more: Tensor, held: Any, rows: Any) -> tuple[Any, ...]:
-            optional = source.get_next_as_optional()
-            more = optional.has_value()
-            size = tf.cond(more, lambda: _rows_in(optional.get_value()), lambda: 0)
-            wrapped = tf_private.to_flat(self._optional, optional)[0]
-            held, rows = held.write(taken, wrapped), rows.write(taken, size)
-            return taken + tf.cast(more, tf.int32), more, held, rows
-
-        taken, _, held, rows = tf.while_loop(
-            lambda taken, more, *lists: more & (taken < self._count),
-            take_one,
-            (0, True, _growing(tf.variant), _growing(tf.int32)),
-            parallel_iterations=1,
-        )
-        batches = held.stack()[:taken]
-        tf_private.restart_iterator(self.iterator, self._dataset(batches))
-        return batches, rows.stack()[:taken]
+    def iterator(self, batches: Tensor, count: int) -> Any:
+        """Gives those batches to one execution."""
+        kernels.assign(self._held, batches)
+        kernels.assign(self._cursor, self._start)
+        return self._endless if count == self._count else iter(self._dataset.take(count))
 
     def batch(self, batches: Tensor, position: int) -> Any:
-        return self._unwrap(batches[position])
-
-    def _unwrap(self, wrapped: Tensor) -> Any:
-        return tf_private.from_flat(self._optional, [wrapped]).get_value()
-
-    def _dataset(self, batches: Tensor) -> Any:
-        unwrap = tf.autograph.experimental.do_not_convert(lambda wrapped: self._unwrap(wrapped))
-        return tf.data.Dataset.from_tensor_slices(batches).map(unwrap)
+        return _unwrap(self._optional, batches[position])
 
 
-def _growing(dtype: tf.DType) -> Any:
-    return tf.TensorArray(dtype, 0, dynamic_size=True, element_shape=())
+@functools.lru_cache(maxsize=32)
+def _taker(optional: Any, iterator: Any, count: int) -> Concrete:
+    """The first two arguments are specs."""
+
+    def take(source: Any) -> tuple[Tensor, Tensor]:
+        optionals = [source.get_next_as_optional() for _ in range(count)]
+        batches = tf.stack([tf_private.to_flat(optional, each)[0] for each in optionals])
+        taken = tf.math.count_nonzero([each.has_value() for each in optionals], dtype=tf.int32)
+
+        def rows() -> Tensor:
+            # The last batch stands in for the missing ones, which saves a branch for each.
+            present = tf.gather(batches, tf.minimum(tf.range(count), taken - 1))
+            sizes = [_rows_in(_unwrap(optional, each)) for each in tf.unstack(present, count)]
+            return tf.stack(sizes)[:taken]
+
+        return batches, tf.cond(taken > 0, rows, lambda: tf.zeros([0], tf.int32))
+
+    return tf.function(take, autograph=False).get_concrete_function(iterator)
+
+
+def _joined(pieces: list[Tensor]) -> Tensor:
+    """`tf.concat` has no kernel for optionals."""
+    return tf.raw_ops.Pack(values=[batch for piece in pieces for batch in tf.unstack(piece)])
+
+
+def _variable(dtype: tf.DType) -> Tensor:
+    return tf.raw_ops.VarHandleOp(dtype=dtype, shape=None, shared_name=tf_private.ANONYMOUS)
+
+
+def _next_of(optional: Any, held: Tensor, cursor: Tensor) -> Any:
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    def next_batch(_: Tensor) -> Any:
+        position = tf.raw_ops.ReadVariableOp(resource=cursor, dtype=tf.int32)
+        tf.raw_ops.AssignVariableOp(resource=cursor, value=position + 1)
+        batches = tf.raw_ops.ReadVariableOp(resource=held, dtype=tf.variant)
+        return _unwrap(optional, tf.gather(batches, position))
+
+    return next_batch
+
+
+def _on_demand() -> Any:
+    """A batch that is fetched ahead would be that of the last execution."""
+    options = tf.data.Options()
+    options.autotune.enabled = options.experimental_warm_start = False
+    options.experimental_optimization.apply_default_optimizations = False
+    return options
+
+
+def _unwrap(optional: Any, wrapped: Tensor) -> Any:
+    return tf_private.from_flat(optional, [wrapped]).get_value()
 
 
 def _rows_in(batch: Any) -> Tensor:
