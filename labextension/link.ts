@@ -55,7 +55,7 @@ export class Link extends Client {
     this.loaded ??= (await this.probe(subshell)) || this.loaded === true;
     if (!this.loaded) throw new NotLoadedError(GONE);
     // A replay takes its turn among the cells: it never slows one, and it can be interrupted.
-    const inTurn = request.method === "replay";
+    const inTurn = request.method === "replay" || request.method === "recompute";
     const message = KernelMessage.createMessage<KernelMessage.ICommMsgMsg<"shell">>({
       msgType: "comm_msg",
       channel: "shell",

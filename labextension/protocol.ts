@@ -8,10 +8,25 @@ export interface Requests {
   replay: { params: { run: string; everything: boolean }; result: null };
   depth: { params: { run: string }; result: Depth | null };
   values: {
-    params: { run: string; step: number; dump: number; bins: boolean; window: HeatmapWindow };
-    result: { histogram: Histogram | null; heatmap: Heatmap | null };
+    params: ValuesParams;
+    /** Null if the value was not kept. `recompute` then has it. */
+    result: Values | null;
   };
+  recompute: { params: ValuesParams; result: Values };
   plotly: { params: Record<string, never>; result: ArrayBuffer | ArrayBufferView };
+}
+
+interface ValuesParams {
+  run: string;
+  step: number;
+  dump: number;
+  bins: boolean;
+  window: HeatmapWindow;
+}
+
+interface Values {
+  histogram: Histogram | null;
+  heatmap: Heatmap | null;
 }
 
 export type Action =

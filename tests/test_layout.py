@@ -6,15 +6,16 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parent.parent / "tfinspect"
-RUN = {"run", "history", "diagnose"}
+RUN = {"run", "history", "progress", "diagnose"}
 FRAMEWORKS = {"tensorflow", "keras"}
 ALLOWED = {
     "record": set(),
     "diagnose": set(),
     "run": RUN | {"inspector"},
     "history": RUN,
+    "progress": set(),
     "replay": {"tensorflow"},
-    "watch": {"replay", "run", "history"} | FRAMEWORKS,
+    "watch": {"replay", "run", "history", "progress"} | FRAMEWORKS,
     "inspector": RUN,
     "magic": {"watch", "inspector", "run", "history"},
 }

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING
 
-from tfinspect import diagnose
+from tfinspect import diagnose, progress
 from tfinspect.record import Call, Dump, Finding, NotKeptError, Source, Step, archive, query
 
 if TYPE_CHECKING:
@@ -29,18 +30,15 @@ class Run:
     @property
     def findings(self) -> list[Finding]:
         """Errors first, then in order of time. The first look replays the healthy steps."""
-        for step in self.steps:
-            try:
-                self.source.trace(step)
-            except NotKeptError:
-                continue  # Another thread is training; this step's notices come later.
+        self._replay(self.steps)
         return self.known_findings
 
     @property
     def origin(self) -> Finding | None:
         """The earliest error of kind `non_finite`."""
-        errors = (f for f in self.known_findings if f.severity == "error")
-        return next((f for f in errors if f.kind == "non_finite"), None)
+        self._finish_interrupted()
+        lead = self.lead
+        return lead if lead and lead.kind == "non_finite" else None
 
     @property
     def ignored(self) -> tuple[str, ...]:
@@ -73,7 +71,8 @@ class Run:
         """
         is_ignored = functools.cache(self.is_ignored)
         dumps = (d for step in self.steps for d in step.dumps if not is_ignored(d.layer_path))
-        return query.find(dumps, predicate, first_n, exclude_node_names)
+        with progress.shown("searching the recorded steps"):
+            return query.find(dumps, predicate, first_n, exclude_node_names)
 
     def to_frame(self, dumps: Iterable[Dump] | None = None) -> pd.DataFrame:
         """A pandas table with a row for each dump and its summary; by default, for all of them."""
@@ -86,8 +85,9 @@ class Run:
 
         Every summary is saved, and as many values as `memory` allows, nearest the origin first.
         """
-        errors = (f for f in self.known_findings if f.severity == "error")
-        archive.save(self.source, self.ignored, path, [f.dump for f in errors if f.dump])
+        origins = [error.dump for error in self.known_errors if error.dump]
+        with progress.shown("saving the run"):
+            archive.save(self.source, self.ignored, path, origins)
 
     def restore(self, step: Step | int | None = None) -> None:
         """Put back the weights and optimizer state from before a recorded step.
@@ -96,6 +96,7 @@ class Run:
         """
         if self.source.active:
             raise RuntimeError("Cannot restore weights while a watched call is running.")
+        self._finish_interrupted()
         target = self.restore_target() if step is None else self._recorded(step)
         if target is None:
             raise ValueError(
@@ -132,6 +133,15 @@ class Run:
             return list(self._cached[1])
 
     @property
+    def known_errors(self) -> list[Finding]:
+        return [finding for finding in self.known_findings if finding.severity == "error"]
+
+    @property
+    def lead(self) -> Finding | None:
+        """The error to show first: the origin, if there is one. Never replays."""
+        return min(self.known_errors, key=lambda f: f.kind != "non_finite", default=None)
+
+    @property
     def revision(self) -> Hashable:
         """Changes whenever anything that the view shows may have changed. Cheap."""
         source = self.source
@@ -163,8 +173,8 @@ class Run:
 
     def restore_target(self) -> Step | None:
         """The step that `restore()` goes back to by default."""
-        origin = self.origin
-        if origin is None or origin.recorded is None:
+        origin = self.lead
+        if origin is None or origin.kind != "non_finite" or origin.recorded is None:
             return None
         return diagnose.step_before(origin, self.steps)
 
@@ -173,6 +183,16 @@ class Run:
         own = (f for f in self.known_findings if f.recorded and f.recorded.owner is ruin.owner)
         diverged = next((f for f in own if f.diverged_at is not None), None)
         return (diverged and diagnose.step_before(diverged, self.steps)) or ruin
+
+    def _finish_interrupted(self) -> None:
+        """A faulty step is replayed as it happens, unless the user interrupts that."""
+        self._replay(step for step in self.steps if step.symptom)
+
+    def _replay(self, steps: Iterable[Step]) -> None:
+        for step in steps:
+            # If another thread is training, this step's findings come later.
+            with contextlib.suppress(NotKeptError):
+                self.source.trace(step)
 
     def _recorded(self, step: Step | int) -> Step:
         steps = self.steps
@@ -198,6 +218,7 @@ def load(path: archive.PathLike, *, max_bytes: int = archive.MAX_BYTES) -> Run:
     """
     from tfinspect import history  # It imports this module.
 
-    run = Run(*archive.load(path, max_bytes))
+    with progress.shown("loading the run"):
+        run = Run(*archive.load(path, max_bytes))
     history.add(run)
     return run

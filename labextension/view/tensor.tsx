@@ -9,11 +9,12 @@ interface Props {
   tensor: TensorData | null;
   step: number;
   active: boolean;
+  busy: boolean;
 }
 
 type Select = (dump: number) => void;
 
-export function Tensor({ tensor, step, active }: Props) {
+export function Tensor({ tensor, step, active, busy }: Props) {
   const inspection = useInspection();
   const select: Select = (dump) => inspection.act({ type: "select", step, dump });
   return (
@@ -37,7 +38,7 @@ export function Tensor({ tensor, step, active }: Props) {
               </div>
             ))}
           </div>
-          <Values tensor={tensor} step={step} active={active} />
+          <Values tensor={tensor} step={step} active={active} busy={busy} />
           <div class="tfi-neighbours">
             <Links
               title={tensor.inputs.links.length > 1 ? "Inputs" : "Input"}

@@ -13,10 +13,11 @@ interface Props {
   step: number;
   /** A value that cannot be recomputed during a call is asked for again after it. */
   active: boolean;
+  busy: boolean;
 }
 
 /** The parts of the tensor pane that need the value itself, which may have to be recomputed. */
-export function Values({ tensor, step, active }: Props) {
+export function Values({ tensor, step, active, busy }: Props) {
   const { host, run } = useInspection();
   const [ref, { width }] = useSize<HTMLDivElement>();
   const [chosen, setChosen] = useState<{ of: string; slice: Slice; count: number }>();
@@ -29,20 +30,29 @@ export function Values({ tensor, step, active }: Props) {
     ...(chosen?.of === of && chosen.slice),
   };
   const question = JSON.stringify([of, window, chosen?.count, active]);
-  const answer = useAnswer(width ? question : null, async () => {
+  const ask = async (method: "values" | "recompute") => {
     const bins = binned.current?.of !== of;
-    const values = await host.client.request("values", {
+    const values = await host.client.request(method, {
       run,
       step,
       dump: tensor.dump,
       bins,
       window,
     });
+    if (!values) return null;
     if (bins) binned.current = { of, histogram: values.histogram };
     return { of, tensor, histogram: binned.current?.histogram, heatmap: values.heatmap };
-  });
+  };
+  const kept = useAnswer(width ? question : null, () => ask("values"));
+  // A question of its own: it waits for running cells, and kept values must not wait with it.
+  const lacking = kept.value === null && !kept.pending;
+  const recomputed = useAnswer(lacking ? question : null, () => ask("recompute"));
 
-  const { value } = answer;
+  const answer = lacking ? recomputed : kept;
+  const value = kept.value === null ? recomputed.value : kept.value;
+  const recomputing = busy
+    ? "This value is recomputed when the running cells are done."
+    : "Recomputing the value… Interrupt the kernel to stop.";
   const onSlice = (slice: Slice) => setChosen({ of, slice, count: (chosen?.count ?? 0) + 1 });
   return (
     <div
@@ -52,10 +62,10 @@ export function Values({ tensor, step, active }: Props) {
     >
       {answer.pending && (
         <div class="tfi-corner">
-          <Waiting label="Fetching the value…" />
+          <Waiting label={lacking ? recomputing : "Fetching the value…"} />
         </div>
       )}
-      {answer.error && <Failure message={answer.error} retry={answer.retry} />}
+      {answer.error && !answer.pending && <Failure message={answer.error} retry={answer.retry} />}
       {value?.heatmap === null && <p class="tfi-muted">This tensor is empty.</p>}
       {value?.heatmap && (
         <>

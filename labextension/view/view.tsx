@@ -95,7 +95,7 @@ function Step({ view, inSight }: { view: View; inSight: boolean }) {
           ))}
           <div class="tfi-body">
             <Tree tree={tree} jumps={view.jumps} filter={view.filter} />
-            <Tensor tensor={tensor} step={step} active={view.active} />
+            <Tensor tensor={tensor} step={step} active={view.active} busy={view.busy} />
           </div>
         </>
       ) : (

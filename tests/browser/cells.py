@@ -83,6 +83,20 @@ reader.compile(run_eagerly=True)  # A graph takes no such name.
 sizes = reader.predict(tf.constant([['<a href="x">link</a>']] * 2), verbose=0)
 """
 
+# No value is kept, and recomputing one lasts until it is interrupted.
+FORGETFUL = """
+import time
+from unittest import mock
+
+from tfinspect.replay.recorder import Recorder
+
+invert = tfinspect.watch(tf.function(lambda x: 1 / x), memory=0)
+invert(tf.constant([4.0, 0.0]))
+stall = mock.patch.object(Recorder, "add", lambda *_: time.sleep(600))
+stall.start()
+invert.run
+"""
+
 # Trains on healthy rows until the file "fail" appears, and ends when "stop" does.
 ENDLESS = """
 %%tfinspect --no-stop

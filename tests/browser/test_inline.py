@@ -182,6 +182,18 @@ def test_a_loop_folds_into_one_row_that_can_be_stepped_through(notebook):
     assert view.get_by_role("treeitem").count() < 50
 
 
+def test_recomputing_a_value_shows_progress_and_can_be_interrupted(notebook):
+    notebook.run(cells.FORGETFUL)
+    pane = tensor(notebook.inline)
+    expect(pane).to_contain_text("Recomputing the value… Interrupt the kernel to stop.")
+    notebook.picture(notebook.inline, "recomputing")
+    notebook.command("notebook:interrupt-kernel")
+    expect(pane.get_by_role("alert")).to_contain_text("Interrupted.")
+    notebook.evaluate("stall.stop()")
+    pane.get_by_role("button", name="Try again").click()
+    expect(pane.locator(".heatmap-label text").first).to_have_text("0.25")
+
+
 def test_markup_in_names_and_strings_stays_text(notebook):
     notebook.run(cells.MARKUP)
     view = notebook.inline

@@ -71,8 +71,8 @@ def test_ignoring_a_layer_dims_its_sublayers(failed):
 
 def test_a_search_unfolds_its_matches_and_clearing_it_folds_them_again(failed):
     before = labels(view(failed))
-    found = view(failed, {**NO_FILTER, "text": "/^biasadd$/"})
-    assert labels(found) == ["Forward", "block", "mix", "BiasAdd", "head", "BiasAdd"]
+    found = view(failed, {**NO_FILTER, "text": "/^matmul$/", "phases": ["forward"]})
+    assert labels(found) == ["Forward", "block", "mix", "MatMul", "head", "MatMul"]
     assert labels(view(failed, NO_FILTER)) == before
     bad = view(failed, {**NO_FILTER, "non_finite": True})["tree"]["rows"]
     assert bad

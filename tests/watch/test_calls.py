@@ -27,6 +27,7 @@ from tests.models import (
     watched_fit,
     where,
 )
+from tfinspect.replay.recorder import Recorder
 
 
 def spoilt(sample=19, samples=32):
@@ -96,6 +97,51 @@ def test_an_interrupt_passes_through_and_leaves_a_usable_run():
     assert "KeyboardInterrupt" in str(run)
     assert "tfinspect" not in model.train_function.__module__
     assert "fit" not in vars(keras.Model)
+
+
+def test_an_interrupted_replay_is_no_clean_bill_and_is_finished_later(monkeypatch):
+    model = log_net()
+    with monkeypatch.context() as patch:
+        patch.setattr(Recorder, "add", lambda *arguments: interrupt())
+        with pytest.raises(KeyboardInterrupt), tfinspect.capture() as run:
+            fit(model, *spoilt())
+    assert "No errors" not in repr(run)
+    assert "went wrong in step 2; its replay was interrupted" in repr(run)
+    assert where(run.origin) == (2, "forward", "log", "Log", (3,))
+    run.restore()
+    assert np.isfinite(model.get_weights()[0]).all()
+
+
+class ScaledByFirstBatch(layers.Layer):
+    scale = None
+
+    def call(self, x):
+        if self.scale is None:
+            self.scale = tf.Variable(tf.reduce_mean(x), trainable=False)
+        return tf.math.log(x / self.scale)
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+def test_a_variable_that_the_first_batch_sets_up():
+    def outcome(wrap):
+        layer = ScaledByFirstBatch()
+        step = wrap(tf.function(layer.call))
+        return step, [step(x).numpy() for x in np.split(spoilt()[0], 4)]
+
+    (step, watched), (_, plain) = outcome(tfinspect.watch), outcome(lambda step: step)
+    assert_identical(watched, plain)
+    assert (step.run.origin.step, step.run.origin.rows) == (2, (3,))
+
+
+def test_a_later_call_does_not_trace_the_step_again():
+    traces = []
+    model = net(Apply(lambda x: traces.append(1) or x), steps_per_execution=2)
+    watched_fit(model, *data())
+    count = len(traces)
+    assert watched_fit(model, *data()).calls[0].step_count == 4
+    assert len(traces) == count
 
 
 def test_an_error_in_the_users_layer_is_the_same_error():

@@ -243,6 +243,27 @@ def test_a_rare_seeded_draw_in_a_model_that_has_run_unwatched():
     assert (origin.layer, origin.op_type, origin.recorded.trace.notes) == ("jitter", "Log", ())
 
 
+@pytest.mark.parametrize(
+    ("options", "epochs_before", "steps"),
+    [({"steps_per_execution": 2}, 0, ()), ({"steps_per_execution": 2}, 1, 3), ({}, 2, [1, 2])],
+    ids=str,
+)
+def test_a_healthy_step_has_its_real_seeded_draws(options, epochs_before, steps):
+    def noise(x):
+        return tf.raw_ops.RandomStandardNormal(shape=tf.shape(x), dtype="float32", seed=3, seed2=4)
+
+    (x, y), model = data(), net(Apply(lambda x: x + noise(x)), **options)
+    fit(model, x, y, epochs=epochs_before)
+    run = watched_fit(model, x, y, {"steps": steps})
+    stream = tf.function(noise)
+    real = [stream(x[:8]) for _ in range(4 * epochs_before + 4)][-4:]
+    assert len(run.steps) >= 2
+    for step in run.steps:
+        (draw,) = (d for d in step.dumps if d.op_type == "RandomStandardNormal")
+        np.testing.assert_array_equal(draw.get_tensor(), real[step.number])
+        assert step.trace.notes == ()
+
+
 def test_an_epsilon_that_the_graph_optimiser_folds_away():
     def miss(y_true, y_pred):
         return -tf.math.log((1.0 - y_pred) + 1e-8)

@@ -37,8 +37,7 @@ class Inspection:
     def catch_up(self) -> None:
         """Follow the run, which training and code in cells change too. Never replays."""
         steps = self.run.steps
-        errors = [f for f in self.run.known_findings if f.severity == "error"]
-        lead = self.run.origin or next(iter(errors), None)
+        errors, lead = self.run.known_errors, self.run.lead
         moved = _place(lead) != _place(self._lead)
         self._lead = lead
         if moved or self.step not in steps:

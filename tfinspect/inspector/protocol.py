@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tfinspect import history
+from tfinspect import history, progress
 from tfinspect.inspector import actions, registry
 from tfinspect.inspector.depth import depth
 from tfinspect.inspector.heatmap import heatmap
@@ -20,7 +20,8 @@ def answer(request: Json) -> tuple[Json, list[bytes]]:
     """A reply and its binary buffers. Every request gets one, even if it fails."""
     reply: Json = {"ticket": request.get("ticket")}
     try:
-        result = _METHODS[request["method"]](**request["params"])
+        with progress.hidden():
+            result = _METHODS[request["method"]](**request["params"])
     except KeyboardInterrupt:
         return {**reply, "error": "Interrupted."}, []
     except (NotKeptError, registry.GoneError, RuntimeError) as error:
@@ -39,7 +40,7 @@ def _runs() -> list[Json]:
             "number": number,
             "model": next((call.model for call in run.calls), None),
             "active": run.source.active,
-            "error": any(finding.severity == "error" for finding in run.known_findings),
+            "error": bool(run.known_errors),
         }
         for number, run in history.recent().items()
     ]
@@ -67,7 +68,15 @@ def _depth(run: str) -> Json | None:
     return depth(tree.outline, inspection.run.is_ignored) if tree else None
 
 
-def _values(run: str, step: int, dump: int, bins: bool, window: Json) -> Json:
+def _values(run: str, step: int, dump: int, bins: bool, window: Json) -> Json | None:
+    """`None` if that takes a replay, which must be asked for where it can be interrupted."""
+    chosen = actions.dump_at(registry.by_key(run), step, dump)
+    if chosen.step.source.would_recompute(chosen):
+        return None
+    return _recompute(run, step, dump, bins, window)
+
+
+def _recompute(run: str, step: int, dump: int, bins: bool, window: Json) -> Json:
     chosen = actions.dump_at(registry.by_key(run), step, dump)
     array = chosen.get_tensor()
     return {
@@ -86,5 +95,6 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "replay": _replay,
     "depth": _depth,
     "values": _values,
+    "recompute": _recompute,
     "plotly": _plotly,
 }

@@ -15,7 +15,7 @@ _COLOURS = {"error": "#d32f2f", "healthy": "#388e3c"}
 def verdict(run: Run) -> Json:
     """Never replays, so it is ready at once."""
     findings, calls = run.known_findings, run.calls
-    lead = run.origin or next((f for f in findings if f.severity == "error"), None)
+    lead = run.lead
     others = [finding for finding in findings if finding is not lead]
     counts = Counter(finding.severity for finding in others)
     status, title = _headline(run, lead)

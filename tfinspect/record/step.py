@@ -87,6 +87,9 @@ class Source(Protocol):
     def trace(self, step: Step) -> Trace:
         """Raises `NotKeptError` if that takes a replay while another thread runs a call."""
 
+    def would_recompute(self, dump: Dump) -> bool:
+        """Whether `tensor` would begin a replay now."""
+
     def tensor(self, dump: Dump) -> Array:
         """Raises `NotKeptError` if the value is neither kept nor can be recomputed now."""
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import tensorflow as tf
 
 from tfinspect.record.ops import facts_of
-from tfinspect.replay import kernels, patterns, program, tf_private
+from tfinspect.replay import draws, kernels, patterns, program, tf_private
 from tfinspect.replay.graph import ALL_REDUCES, BRANCHES, CALLS, LOOPS, Op
 from tfinspect.replay.observer import Frame, Observer
 from tfinspect.replay.program import Program
@@ -25,7 +25,10 @@ class StopReplayError(Exception):
 
 class Interpreter:
     def __init__(self, step: Program, known: dict[Hashable, Tensor], recorder: Recorder) -> None:
-        """`known` has values from the real step. Draws made here are added, for the next replay."""
+        """`known` has values from the real step or, for a seeded draw, its `Position`.
+
+        Draws that are made afresh here are added, for the next replay.
+        """
         self._program, self._known, self._recorder = step, known, recorder
         self.observer = Observer(step, recorder)
         self._constants: dict[Op, Tensor] = {}
@@ -196,6 +199,9 @@ class Interpreter:
 
     def _draw(self, op: Op, frame: Frame, inputs: list[Value]) -> list[Tensor]:
         taps = [Tap(frame.path, ref) for ref in op.outputs]
+        if isinstance(position := self._known.get(taps[0]), draws.Position):
+            shape = tf_private.view(inputs[0].tensor).tolist()
+            return [draws.drawn_at(position, op, frame.body, shape)]
         if taps[0] in self._known:
             return [self._known[tap] for tap in taps]
         keys = [(tap, frame.iterations) for tap in taps]

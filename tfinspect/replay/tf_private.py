@@ -13,7 +13,14 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework import function_pb2
 from tensorflow.python.data.util import structure
-from tensorflow.python.eager import backprop, context, execute, imperative_grad, record
+from tensorflow.python.eager import (
+    backprop,
+    context,
+    execute,
+    imperative_grad,
+    lift_to_graph,
+    record,
+)
 from tensorflow.python.eager.polymorphic_function import (
     atomic_function,
     concrete_function,
@@ -125,8 +132,21 @@ def function_name(concrete: Concrete) -> str:
 
 
 def concrete_for(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Concrete:
-    """The trace that `function(*args, **kwargs)` runs, made now if there is none."""
-    return function._get_concrete_function_garbage_collected(*args, **kwargs)
+    """The trace that `function(*args, **kwargs)` runs, made now if there is none.
+
+    `None` if tracing made variables whose first values only the step itself can compute. The
+    function must then be called, once, in the ordinary way.
+    """
+    try:
+        return function._get_concrete_function_garbage_collected(*args, **kwargs)
+    except lift_to_graph.UnliftableError:
+        # A plain first call falls back on this trace, but the function now thinks that is past.
+        def first_call(*args: Any, **kwargs: Any) -> Any:
+            del function._call
+            return function._concrete_variable_creation_fn(*args, **kwargs)
+
+        function._call = first_call
+        return None
 
 
 def traces_of(function: Any) -> list[Concrete]:
@@ -155,6 +175,13 @@ def fresh_twin(function: Any) -> Any:
         jit_compile=function._jit_compile,
         reduce_retracing=function._reduce_retracing,
     )
+
+
+def lasting_twin(function: Any) -> Any:
+    """A twin that lives as long as `function`, so that a later call need not trace it again."""
+    if "_tfinspect_twin" not in vars(function):
+        function._tfinspect_twin = fresh_twin(function)
+    return function._tfinspect_twin
 
 
 class _Redirected:
@@ -245,10 +272,4 @@ def has_late_captures(concrete: Concrete) -> bool:
 
 flatten_with_paths: Callable[..., list[tuple[tuple[Any, ...], Any]]] = nest.flatten_with_tuple_paths
 to_flat: Callable[[Any, Any], list[Tensor]] = structure.to_tensor_list
-
 from_flat: Callable[[Any, list[Tensor]], Any] = structure.from_tensor_list
-
-
-def restart_iterator(iterator: Any, dataset: Any) -> None:
-    variant = tf.data.experimental.to_variant(dataset)
-    tf.raw_ops.MakeIterator(dataset=variant, iterator=iterator._iterator_resource)

@@ -1,5 +1,6 @@
 """Watch the Keras calls that a callback is passed to."""
 
+import functools
 import os
 import sys
 from collections.abc import Iterable
@@ -37,21 +38,21 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         self._options = Options.of(
             ignore=ignore, stop=stop, steps=steps, memory=memory, save_to=save_to
         )
-        self._recording: Recording | None = None
         self._open: list[Hooked] = []
 
     @property
     def run(self) -> Run:
         """All the calls that this callback has watched."""
-        return self._record().run
+        return self._recording.run
 
-    def _record(self) -> Recording:
-        self._recording = self._recording or Recording(self._options, None)
-        return self._recording
+    @functools.cached_property
+    def _recording(self) -> Recording:
+        return Recording(self._options, None)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as KerasTuner makes for each trial, has the options and a run of its own."""
-        return vars(self) | {"_recording": None, "_open": [], "_model": None}
+        own = {name: value for name, value in vars(self).items() if name != "_recording"}
+        return own | {"_open": [], "_model": None}
 
     def set_model(self, model: Any) -> None:
         if not isinstance(model, keras.Model):
@@ -86,9 +87,9 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
             return
         fit = self._open[-1] if self._open else None
         if kind == "evaluate" and fit and fit.call.kind == "fit" and fit.model is self.model:
-            hooked = fit.validation = fit.validation or Hooked(fit.recording, fit.model, kind, fit)
+            hooked = fit.validating()
         else:
-            hooked = Hooked(self._record(), self.model, kind)
+            hooked = Hooked(self._recording, self.model, kind)
         hooked.frame = frame
         self._open.append(hooked)
         hooked.attach(whole_call=True)

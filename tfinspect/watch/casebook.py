@@ -30,7 +30,11 @@ class Casebook:
 
     def enter(self, tick: Tick, symptom: Symptom, before: State) -> None:
         kept = self.kept(tick, symptom, before)
-        replayed = self._replay(kept, tick, symptom, before)
+        try:
+            replayed = self._replay(kept, tick, symptom, before)
+        except KeyboardInterrupt:
+            self._store.add(kept)  # It is replayed when it is next looked at.
+            raise
         trace = replayed.trace
         if symptom.raised and not (trace.index_faults or trace.notes):
             return
@@ -44,8 +48,8 @@ class Casebook:
         kept.replayed = replayed
         self._store.add(kept)
         self.errors += 1
-        for finding in self._run.known_findings:
-            if finding.recorded is kept.step and finding.severity == "error":
+        for finding in self._run.known_errors:
+            if finding.recorded is kept.step:
                 if finding.diverged_at is not None:
                     self._store.promote(self._call, finding.diverged_at)
                 ruins = ruins or finding.phase == "weights"

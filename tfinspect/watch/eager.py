@@ -19,7 +19,7 @@ from tfinspect.replay.recipe import Feed, Named, Recipe
 from tfinspect.replay.rewrite import Tap
 from tfinspect.replay.tf_private import Tensor
 from tfinspect.watch import batch, variables
-from tfinspect.watch.job import Binding
+from tfinspect.watch.binding import Binding
 from tfinspect.watch.labeller import Labeller
 from tfinspect.watch.outline import outline
 from tfinspect.watch.plan import Plan

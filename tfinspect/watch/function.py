@@ -32,7 +32,6 @@ class Watched:
             )
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, options
-        self._recording: Recording | None = None
         self._loop: _Loop | None = None
         self._router: Router | None = None
         self._eager: EagerSteps | None = None
@@ -40,11 +39,11 @@ class Watched:
 
     @property
     def run(self) -> Run:
-        return self._record().run
+        return self._recording.run
 
-    def _record(self) -> Recording:
-        self._recording = self._recording or Recording(self._options, None)
-        return self._recording
+    @functools.cached_property
+    def _recording(self) -> Recording:
+        return Recording(self._options, None)
 
     def __get__(self, instance: Any, owner: type | None = None) -> "Watched":
         """As a decorator on a method, it watches each instance by itself."""
@@ -64,7 +63,7 @@ class Watched:
         if not tf.executing_eagerly() or in_replica or tf_private.tape_is_recording():
             return self._function(*args, **kwargs)
         if self._loop is None:
-            self._loop = _Loop(self._record(), getattr(self._function, "__name__", "function"))
+            self._loop = _Loop(self._recording, getattr(self._function, "__name__", "function"))
             weakref.finalize(self, self._loop.close).atexit = False
         loop = self._loop
         monitor = loop.monitor
@@ -73,7 +72,7 @@ class Watched:
             return self._function(*args, **kwargs)
         monitor.first_row = 0
         try:
-            return monitor.run([job], traced=None if job.plan else lambda: None)
+            return monitor.run([job])
         finally:
             loop.report_news()
 

@@ -1,10 +1,8 @@
-"""Keep tfinspect's own troubles, and its waits, from harming or puzzling the user's call."""
+"""Keep tfinspect's own troubles from harming the user's call."""
 
-import contextlib
 import sys
-import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import TracebackType
 from typing import TypeVar
 
@@ -54,17 +52,3 @@ class Guard:
             return attempt()
         except Exception:
             return None
-
-
-@contextlib.contextmanager
-def progress(activity: str) -> Iterator[None]:
-    """Say what is going on, once it has taken more than a second."""
-    stream = sys.stderr
-    timer = threading.Timer(1.0, lambda: print(f"{activity}...", file=stream, flush=True))
-    timer.daemon = True
-    if threading.current_thread() is threading.main_thread():  # The view shows its own progress.
-        timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()

@@ -68,6 +68,11 @@ class Hooked:
                 self._replace(AFTER_LAST_BATCH, self._before(getattr(self.model, AFTER_LAST_BATCH)))
             _attached[id(self.model), self.call.kind] = self
 
+    def validating(self) -> "Hooked":
+        """The one call that all of this fit's validations make up."""
+        self.validation = self.validation or Hooked(self.recording, self.model, "evaluate", self)
+        return self.validation
+
     def _wrap(self) -> None:
         original = getattr(self.model, self._function)
         if original == self._step:
@@ -114,7 +119,7 @@ class Hooked:
     def _note_optimizer(self) -> None:
         with contextlib.suppress(Exception):  # A custom step may not use the optimizer at all.
             optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
-            self.monitor.steps_before = int(optimizer.iterations)
+            self.monitor.streams.steps_before = int(optimizer.iterations)
             self.call.optimizer = type(optimizer).__name__
             self.call.learning_rate = float(keras.ops.convert_to_numpy(optimizer.learning_rate))
 

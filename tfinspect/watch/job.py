@@ -1,42 +1,18 @@
 """One step that is about to run: a compiled function and its inputs."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Protocol
 
 from tfinspect.record import CallKind
 from tfinspect.replay import tf_private
-from tfinspect.replay.program import Program
-from tfinspect.replay.recipe import Named, Recipe
+from tfinspect.replay.recipe import Recipe
 from tfinspect.replay.rewrite import Variant
 from tfinspect.replay.tf_private import Concrete, Tensor
 from tfinspect.watch import batch
-from tfinspect.watch.outline import Outline
+from tfinspect.watch.binding import Binding
 from tfinspect.watch.plan import Plan, Tapped, plan_of
 from tfinspect.watch.variables import State, Variable
-
-
-class Binding:
-    """A program tied to the variables that it runs on. Many steps share one."""
-
-    def __init__(
-        self, program: Program, outline: Outline, inputs: Sequence[Tensor], names: Mapping[int, str]
-    ) -> None:
-        self.program, self.outline = program, outline
-        self.variables: dict[int, Variable] = {}
-        self.named: dict[int, Named] = {}
-        seen: Counter[str] = Counter()
-        for position, use in program.uses.items():
-            handle = inputs[position]
-            name = names.get(id(handle), f"variable {position}")
-            seen[name] += 1
-            name = name if seen[name] == 1 else f"{name} ({seen[name]})"
-            assert use.dtype is not None
-            self.variables[id(handle)] = Variable(handle, use.dtype, name, use.role, use.written)
-            self.named[position] = Named(use.role, name)
-        self.totals = {id(inputs[position]) for position in outline.totals}
-        self.changes_state = any(v.written and v.role != "metric" for v in self.variables.values())
 
 
 class Job(Protocol):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from tfinspect.record import Array, Harm, NotKeptError, Step, Trace
 from tfinspect.replay import kernels, recipe
+from tfinspect.replay.draws import Position
 from tfinspect.replay.recorder import Recorder
 from tfinspect.replay.tf_private import Tensor
 from tfinspect.watch.job import Job
@@ -53,6 +54,7 @@ class Kept:
         tensors.update((k, job.inputs[k.position]) for k in self._inputs if isinstance(k, _Input))
         drawn = job.tapped if job.plan is None else job.plan.draws
         self._drawn = [tap for tap in drawn if tap in job.tapped]
+        self._untapped = [tap for tap in drawn if tap not in job.tapped]
         tensors.update((tap, job.tapped[tap]) for tap in self._drawn)
         self.stash = Stash(tensors, job.batch)
         self.known: dict[Hashable, Tensor] = {}
@@ -60,6 +62,9 @@ class Kept:
         self._handles = {
             key: weakref.ref(known[key].handle) for key in before if known[key].role != "metric"
         }
+
+    def draw_from(self, position: Position) -> None:
+        self.known.update(dict.fromkeys(self._untapped, position))
 
     def replay(self, budget: int, rewritten: bool = False) -> Replayed:
         recorder = Recorder(budget)

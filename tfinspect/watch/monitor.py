@@ -3,24 +3,23 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
+from tfinspect import progress
 from tfinspect.record import Call, Symptom
-from tfinspect.replay import patterns
 from tfinspect.run import Run
 from tfinspect.watch import locate, variables
 from tfinspect.watch.batch import size_of, tensors_in
+from tfinspect.watch.binding import Binding
 from tfinspect.watch.casebook import Casebook
-from tfinspect.watch.guard import Guard, progress
-from tfinspect.watch.job import Binding, Job
+from tfinspect.watch.guard import Guard
+from tfinspect.watch.job import Job
 from tfinspect.watch.locate import Window
 from tfinspect.watch.options import Options
-from tfinspect.watch.plan import Plan
 from tfinspect.watch.store import Store
-from tfinspect.watch.streams import Stream
+from tfinspect.watch.streams import Streams
 from tfinspect.watch.symptoms import Reader, Tick
 from tfinspect.watch.variables import Edits, State, Variable
 
@@ -36,8 +35,7 @@ class Monitor:
         self.epoch: int | None = None
         self.first_row = 0
         self.from_dataset = False
-        self.steps_before = 0
-        """The most steps that the model can have run before this call."""
+        self.streams = Streams()
         self.stops_on_ruin = False
         self.busy = False
         self.variables: dict[int, Variable] = {}
@@ -48,7 +46,6 @@ class Monitor:
         self._window: Window | None = None
         self._suspects: list[Tick] = []
         self._bindings: list[Binding] = []
-        self._streams: dict[Plan | None, Stream] = {}
         self._last_known: Mapping[int, Variable] | None = None
         self._totals: set[int] = set()
         self._bad: set[int] = set()
@@ -92,6 +89,11 @@ class Monitor:
             self.busy = False
             self._edits.muted = self.guard.failed
 
+    def skip(self, rows: int, steps: int = 1) -> None:
+        """Count a step that sets up its own variables, and so has no state to be replayed from."""
+        self.call.step_count += steps
+        self.first_row += rows
+
     def _begin(self, job: Job) -> Tick:
         known = job.variables_before()
         if known is not self._last_known:
@@ -124,72 +126,62 @@ class Monitor:
             self._window.start.update(values)
 
     def _end(self, ticks: list[Tick], seconds: float) -> None:
-        window = self._window
+        window, job = self._window, ticks[-1].job
         assert window is not None
-        for tick in ticks:
-            job = tick.job
-            met = job.met()
-            if job.binding not in self._bindings:
-                self._bind(job)
-                seconds = 0.0  # It was spent on compiling.
-            if met:
-                used = job.binding.variables
-                self._adopt(
-                    {k: used[k] for k in met if k in used}, {k: met[k] for k in met if k in used}
-                )
-            window.size += job.size + (_size(tick.edits) if tick.edits else 0)
-            if tick is window.ticks[0]:
-                self._keep(tick, window.start)
-            if not self._waits:
-                self._examine(tick)
+        met = job.met()
+        if self._bind(ticks):
+            window.seconds -= seconds  # They were spent on compiling.
+        if met:
+            new = {key: v for key, v in job.binding.variables.items() if key in met}
+            self._adopt(new, {key: met[key] for key in new})
         window.seconds += seconds
-        plan = ticks[-1].job.plan
-        untapped = plan is not None and bool(plan.draws) and not ticks[-1].job.tapped
-        if plan is not None and untapped:
-            if plan not in self._streams:
-                self._streams[plan] = Stream(plan, ticks, window.start, self.steps_before)
-            for tick in ticks:
-                self._streams[plan].advance(tick)
-        if (
-            self._suspects
-            or plan is None
-            or not plan.exact
-            or untapped
+        window.size += sum(t.job.size + (_size(t.edits) if t.edits else 0) for t in ticks)
+        untapped = self.streams.advance(ticks, window.start)
+        if ticks[0] is window.ticks[0]:
+            self._keep(ticks[0], window.start)
+        for tick in () if self._waits else ticks:
+            self._examine(tick)
+        repeatable = job.plan is not None and job.plan.exact and not untapped
+        if self._suspects or not repeatable or self._snapshot_is_due(window):
+            self._settle()
+
+    def _snapshot_is_due(self, window: Window) -> bool:
+        return (
             # Many faults come early, and a short call should have a snapshot near its end.
-            or len(window.ticks) >= min(window.ticks[0].number // 2, _STEPS_MOST)
+            len(window.ticks) >= min(window.ticks[0].number // 2, _STEPS_MOST)
             or window.size > self._options.memory // 4
             or window.seconds * _SNAPSHOT_SHARE > self._snapshot_seconds + self._copy_seconds
             or self.call.step_count in self._options.steps
-        ):
-            self._settle()
+        )
 
-    def _bind(self, job: Job) -> None:
-        binding, call = job.binding, self.call
-        self._bindings = [*self._bindings[-63:], binding]
-        for key, variable in binding.variables.items():
-            if key in self.variables:
-                written = variable.written or self.variables[key].written
-                self.variables[key] = replace(variable, written=written)
-        self._totals |= binding.totals
+    def _bind(self, ticks: list[Tick]) -> bool:
+        """Take note of the traces that this call has not run before, if there are any."""
+        new = [t.job.binding for t in ticks if t.job.binding not in self._bindings]
+        if not new:
+            return False
+        for binding in dict.fromkeys(new):
+            self._bindings = [*self._bindings[-63:], binding]
+            binding.describe(self.call)
+            for key, variable in binding.variables.items():
+                if key in self.variables:
+                    written = variable.written or self.variables[key].written
+                    self.variables[key] = replace(variable, written=written)
+            self._totals |= binding.totals
         changing = (key for key, variable in self.variables.items() if variable.written)
         copied = _size(variables.read(self.variables, changing))
         self._copy_seconds = copied / _COPY_BYTES_PER_SECOND
         # Reading a result makes the host wait for an accelerator, so there they are read in bulk.
-        self._waits = not all(map(variables.is_on_host, job.outputs or ()))
-        layers = binding.program.layers.items()
-        call.layer_ids = call.layer_ids | {path: layer.id for path, layer in layers}
-        call.layers = call.layers | {path: layer.class_name for path, layer in layers}
-        if any(place.xla for place in binding.program.places) and call.mode == "graph":
-            call.mode = "xla"
-        places = {pattern.node.place for pattern in call.patterns}
-        for pattern in patterns.unstable_patterns(binding.program):
-            if pattern.node.place not in places:
-                places.add(pattern.node.place)
-                call.patterns.append(pattern)
+        self._waits = not all(map(variables.is_on_host, ticks[-1].job.outputs or ()))
+        return True
 
     def _keep(self, tick: Tick, before: State) -> None:
+        asked = tick.number in self._options.steps
+        if asked:
+            self.streams.recover([tick])
         kept = self.casebook.kept(tick, None, before)
-        if tick.number == 0 or tick.number in self._options.steps:
+        if position := self.streams.position(tick):
+            kept.draw_from(position)
+        if asked or tick.number == 0:
             self._store.add(kept)
         else:
             self._store.add_latest(kept)
@@ -205,19 +197,17 @@ class Monitor:
         """The step raised, or was interrupted."""
         if not ticks or self._window is None:
             return
-        tick = ticks[-1]
-        if traced is not None:
-            self._window.ticks.remove(tick)
+        if ticks[0].job.plan is None:  # The log of an eager step breaks off where it raised.
+            self._window.ticks.remove(ticks[0])
             self.call.step_count -= 1
-            if not explain or (job := self.guard.optional(traced)) is None:
+            if not (explain and traced and (job := self.guard.optional(traced))):
                 return
-            tick = self._begin(job)
-        if tick.job.binding not in self._bindings:
-            self._bind(tick.job)
+            ticks = [self._begin(job)]
+        self._bind(ticks)
         if explain:
-            for each in ticks if traced is None else [tick]:
-                each.examined, each.symptom = True, Symptom(raised=True)
-                self._suspects.append(each)
+            for tick in ticks:
+                tick.examined, tick.symptom = True, Symptom(raised=True)
+            self._suspects += ticks
             self._settle()
 
     def settle(self) -> None:
@@ -254,19 +244,26 @@ class Monitor:
         self._bad = self._bad.difference(exposed) | bad.keys()
         self._snapshot_seconds = time.perf_counter() - began
         asked = [tick for tick in window.ticks[1:] if tick.number in self._options.steps]
+        self.streams.recover(window.ticks if asked else ())
         for tick, before in locate.states_before(window, asked):
             self._keep(tick, before)
-        if not (suspects or spoilt):
-            return
-        with progress("tfinspect is replaying the step that went wrong"):
-            for tick in window.ticks:
-                if tick.job.plan in self._streams:
-                    self.guard.optional(partial(self._streams[tick.job.plan].recover, tick))
-            for tick, symptom, before in locate.faults(window, suspects, spoilt, self.variables):
-                self.casebook.enter(tick, symptom, before)
-                if self.casebook.ruined and self.stops_on_ruin:
-                    break
-        self.casebook.repeats.seconds += time.perf_counter() - began
+        if suspects or spoilt:
+            self._investigate(window, suspects, spoilt)
+            self.casebook.repeats.seconds += time.perf_counter() - began
+
+    def _investigate(self, window: Window, suspects: list[Tick], spoilt: dict[int, bool]) -> None:
+        try:
+            with progress.shown("replaying the step that went wrong"):
+                self.streams.recover(window.ticks)
+                for fault in locate.faults(window, suspects, spoilt, self.variables):
+                    self.casebook.enter(*fault)
+                    if self.casebook.ruined and self.stops_on_ruin:
+                        break
+        except KeyboardInterrupt:
+            first, last = window.ticks[0].number, window.ticks[-1].number
+            steps = f"step {last}" if first == last else f"steps {first} to {last}"
+            self.call.unwatched = f"Something went wrong in {steps}; its replay was interrupted."
+            raise
 
     def restored(self, keys: set[int]) -> None:
         self._edits.written |= keys & self.variables.keys()

@@ -37,7 +37,7 @@ class Plan:
         self.variable_names = variables.names_by_handle(concrete.variables)
         effects = [(p, program.effect(p.op, p.body)) for p in program.places]
         draws = [place for place, effect in effects if effect == "draw"]
-        self.seeded = any(_has_seeded_kernel(place) for place in draws)
+        self.seeded = any(has_seeded_kernel(place) for place in draws)
         # A seeded kernel keeps its place in the stream inside itself. Once it has run, the
         # function that holds it cannot be exchanged for one with more outputs.
         self._tappable = not self.seeded or tracing.was_labelled(concrete)
@@ -114,6 +114,6 @@ class Plan:
         return outputs[:count], dict(zip(variant.taps, outputs[count:], strict=True))
 
 
-def _has_seeded_kernel(place: Place) -> bool:
+def has_seeded_kernel(place: Place) -> bool:
     """XLA pays no heed to the seeds of stateful ops."""
     return not place.xla and bool(place.op.attrs.get("seed") or place.op.attrs.get("seed2"))

@@ -29,8 +29,7 @@ class Recording:
     def report(self) -> None:
         """Tell of errors that are new, and save the run if that was asked for."""
         try:
-            errors = [f for f in self.run.known_findings if f.severity == "error"]
-            new = [f for f in errors if (f.title, f.recorded) not in self._told]
+            new = [f for f in self.run.known_errors if (f.title, f.recorded) not in self._told]
             self._told.update((finding.title, finding.recorded) for finding in new)
             if new and self._on_error is not None:
                 self._on_error(self.run)

@@ -27,11 +27,14 @@ class Router:
         parts: dict[str, Any],
         concrete: Concrete = None,
     ) -> GraphJob | None:
-        """`None` if watching has failed. An exception is the user's own, from tracing."""
+        """`None` if the step must run unwatched. An exception is the user's own, from tracing."""
         guard, function = self._monitor.guard, self._function
         if guard.failed:
             return None
         concrete = concrete or tracing.trace(function, args, kwargs)
+        if concrete is None:
+            self._monitor.skip(batch.row_count(parts))
+            return None
         with guard:
             arguments = tf_private.flat_arguments(function, concrete, args, kwargs)
             key = concrete, _signature(arguments)
@@ -52,7 +55,7 @@ class BatchRouter:
 
         With `spec`, there is one trace for all batches of that spec.
         """
-        self._function = tf_private.fresh_twin(function) if aside else function
+        self._function = tf_private.lasting_twin(function) if aside else function
         self._router = Router(self._function, monitor, monitor.call.model)
         self._monitor, self._aside, self._spec = monitor, aside, spec
         self._known: dict[Hashable, tuple[Route, list[int]]] = {}

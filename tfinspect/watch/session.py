@@ -96,7 +96,7 @@ class Standing(Watcher):
         latest = self._latest
         store = latest and latest.store
         idle = store and not store.live and all(call.kind != "fit" for call in store.calls)
-        if latest and idle and not any(f.severity == "error" for f in latest.run.known_findings):
+        if latest and idle and not latest.run.known_errors:
             history.forget(latest.run)
         self._latest = Recording(self._options, self._on_error)
         return self._latest
@@ -182,7 +182,7 @@ def _hook(model: Model, kind: CallKind, on_batch: bool, given: dict[str, Any]) -
         fit = hooks.attached_to(model, "fit")
         if fit is None or fit.frame is not None:  # A callback watches that fit, and so this too.
             return None
-        hooked = fit.validation = fit.validation or Hooked(fit.recording, model, kind, fit)
+        hooked = fit.validating()
         hooked.monitor.casebook.data = fit.validation_data
         return hooked
     if on_batch:

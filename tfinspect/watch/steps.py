@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfinspect.replay import tf_private
 from tfinspect.watch import batch, keras_private, tracing
 from tfinspect.watch.eager import EagerJob, EagerSteps
 from tfinspect.watch.job import GraphJob, HeldJob, Job
@@ -75,7 +76,11 @@ class Steps:
         monitor = self._monitor
         if self._aside is None:
             # Keras's own trace comes first, since it builds the variables.
-            tracing.trace(keras_private.many_steps(self.original), (iterator,), {})
+            loop = keras_private.many_steps(self.original)
+            monitor.streams.begin_here = not tf_private.traces_of(loop)
+            if tracing.trace(loop, (iterator,), {}) is None:
+                monitor.skip(0, self._count)
+                return self.original(iterator)
             self._aside = BatchRouter(self._step, monitor, True, iterator.element_spec)
         aside = self._aside
         if not isinstance(iterator, tf.data.Iterator) or self._runs_singly():
@@ -84,24 +89,22 @@ class Steps:
             return results[-1] if results else self.original(iterator)
         with monitor.guard:
             self._requeue = requeue = self._requeue or Requeue(iterator.element_spec, self._count)
-            requeue.take.get_concrete_function(iterator)
         if monitor.guard.failed:
             return self.original(iterator)
         batches, rows = requeue.take(iterator)
-        if not len(rows):
+        if not rows:
             raise StopIteration
 
         def job_at(position: int) -> GraphJob | None:
             return aside.job(requeue.batch(batches, position))
 
         sample = self._sample = self._sample or job_at(0)
-        together = functools.partial(self.original, requeue.iterator)
+        together = functools.partial(self.original, requeue.iterator(batches, len(rows)))
         if sample is None:
             return together()
         if self._runs_singly():
             return _last([self._one(requeue.batch(batches, i), aside) for i in range(len(rows))])
-        held = enumerate(rows.numpy().tolist())
-        jobs = [HeldJob(sample, size, functools.partial(job_at, i)) for i, size in held]
+        jobs = [HeldJob(sample, size, functools.partial(job_at, i)) for i, size in enumerate(rows)]
         return monitor.run(jobs, together)
 
     def _runs_singly(self) -> bool:
@@ -120,7 +123,9 @@ class Steps:
         if self._eager is not None:
             return _joined([self._one(data, self._router) for data in batches])
         if self._aside is None:
-            tracing.trace(self.original, (batches,), {})
+            if tracing.trace(self.original, (batches,), {}) is None:
+                self._monitor.skip(0, len(batches))
+                return self.original(batches)
             self._aside = BatchRouter(self._step, self._monitor, aside=True)
         jobs = [job for data in batches if (job := self._aside.job(data))]
         if len(jobs) < len(batches):

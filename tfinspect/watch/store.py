@@ -6,8 +6,8 @@ import threading
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+from tfinspect import progress
 from tfinspect.record import Array, Call, Dump, NotKeptError, Step, Trace
-from tfinspect.watch.guard import progress
 from tfinspect.watch.kept import Kept, Replayed
 
 CALLS_WITH_HEALTHY_STEPS = 16
@@ -66,13 +66,17 @@ class Store:
     def trace(self, step: Step) -> Trace:
         return self._replayed(step).trace
 
+    def would_recompute(self, dump: Dump) -> bool:
+        replayed = self._replayed(dump.step)
+        return replayed.serials[dump.index] not in replayed.values and not self._runs_elsewhere()
+
     def tensor(self, dump: Dump) -> Array:
         replayed = self._replayed(dump.step)
         serial = replayed.serials[dump.index]
         if (array := replayed.values.get(serial)) is not None:
             return array
         self._refuse_during_call("This value was not kept. It can be recomputed")
-        with self._replaying:
+        with self._replaying, progress.shown(f"recomputing {dump.tensor_name}"):
             kept = self._find(dump.step)
             replayed.values = {}
             values = kept.recompute(serial, self.room_for_values())
@@ -123,13 +127,16 @@ class Store:
         kept = self._find(step)
         if kept.replayed is None:
             self._refuse_during_call(f"Step {step.number} can be replayed")
-            with self._replaying, progress(f"tfinspect is replaying step {step.number}"):
+            with self._replaying, progress.shown(f"replaying step {step.number}"):
                 kept.replayed = kept.replayed or kept.replay(self.room_for_values())
                 self._trim_values(newest=kept)
         return kept.replayed
 
+    def _runs_elsewhere(self) -> bool:
+        return any(c.running and c.thread != threading.get_ident() for c in tuple(self.live))
+
     def _refuse_during_call(self, what: str) -> None:
-        if any(c.running and c.thread != threading.get_ident() for c in tuple(self.live)):
+        if self._runs_elsewhere():
             raise NotKeptError(f"{what} once the running call has ended.")
 
     # The watcher's side.

@@ -20,7 +20,7 @@ Labels = dict[str, list[Label]]
 
 
 def trace(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Concrete:
-    """An exception from here is the one that the user's own call would have raised."""
+    """As `tf_private.concrete_for`. An exception is the one that the user's call would raise."""
     reader = Labeller()
 
     def on_op(op: Any) -> None:

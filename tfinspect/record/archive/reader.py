@@ -70,6 +70,9 @@ class SavedSource:
             raise NotKeptError(f"Step {step.number} could not be replayed when the run was saved.")
         return self._traces[step]
 
+    def would_recompute(self, dump: Dump) -> bool:
+        return False
+
     def tensor(self, dump: Dump) -> Array:
         if dump not in self._values:
             raise NotKeptError(
