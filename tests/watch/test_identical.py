@@ -92,7 +92,7 @@ def test_every_compile_option(options):
     assert_unchanged(lambda: noisy(**options), lambda m: (shuffled(m), m.predict(X, 8, verbose=0)))
 
 
-@pytest.mark.parametrize("steps_per_execution", [3, 32, 34, 100])
+@pytest.mark.parametrize("steps_per_execution", [3, 32, 33, 100])
 def test_executions_that_are_long_or_that_the_data_cuts_short(steps_per_execution):
     def use(model):
         dataset = tf.data.Dataset.from_tensor_slices((X, Y)).repeat(3).batch(2)

@@ -52,7 +52,7 @@ def trace_back(output: Output, births: list[Birth], source: Any) -> Taint:
 def _of_kind(output: Output, nan: bool, whole: bool, births: list[Birth], source: Any) -> Taint:
     carriers = _carriers(output, nan, births)
     distinct = {birth for _, birth in carriers}
-    constants = [i for i, value in enumerate(output.inputs) if _is_constant(value, nan, births)]
+    constants = [i for i, value in enumerate(output.inputs) if _is_constant(value, nan)]
     flow = output.flow
     if len(distinct) == 1 and not constants:
         flooded = whole and nan and flow != "select" and any(map(_all_nan, output.inputs))
@@ -128,7 +128,7 @@ def _carriers(output: Output, nan: bool, births: list[Birth]) -> list[tuple[int,
     ]
 
 
-def _is_constant(value: Value, nan: bool, births: list[Birth]) -> bool:
+def _is_constant(value: Value, nan: bool) -> bool:
     """Whether it holds non-finite values that are not born yet."""
     summary = value.summary
     return bool(summary and (summary.nan if nan else summary.inf) and not value.taint)

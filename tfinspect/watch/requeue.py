@@ -56,7 +56,9 @@ def _taker(optional: Any, iterator: Any, count: int) -> Concrete:
 
     def take(source: Any) -> tuple[Tensor, Tensor]:
         optionals = [source.get_next_as_optional() for _ in range(count)]
-        batches = tf.stack([tf_private.to_flat(optional, each)[0] for each in optionals])
+        wrapped = [tf_private.to_flat(optional, each)[0] for each in optionals]
+        # Grappler turns a stack of one into `ExpandDims`, which has no kernel for optionals.
+        batches = tf.stack(wrapped) if count > 1 else tf.reshape(wrapped[0], [1])
         taken = tf.math.count_nonzero([each.has_value() for each in optionals], dtype=tf.int32)
 
         def rows() -> Tensor:
