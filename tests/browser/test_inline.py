@@ -186,7 +186,6 @@ def test_recomputing_a_value_shows_progress_and_can_be_interrupted(notebook):
     notebook.run(cells.FORGETFUL)
     pane = tensor(notebook.inline)
     expect(pane).to_contain_text("Recomputing the value… Interrupt the kernel to stop.")
-    notebook.picture(notebook.inline, "recomputing")
     notebook.command("notebook:interrupt-kernel")
     expect(pane.get_by_role("alert")).to_contain_text("Interrupted.")
     notebook.evaluate("stall.stop()")

@@ -175,13 +175,12 @@ class Monitor:
         return True
 
     def _keep(self, tick: Tick, before: State) -> None:
-        asked = tick.number in self._options.steps
-        if asked:
+        if self._options.steps:  # Healthy steps are wanted, so they are worth a search.
             self.streams.recover([tick])
         kept = self.casebook.kept(tick, None, before)
         if position := self.streams.position(tick):
             kept.draw_from(position)
-        if asked or tick.number == 0:
+        if tick.number == 0 or tick.number in self._options.steps:
             self._store.add(kept)
         else:
             self._store.add_latest(kept)
