@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 
-ROUNDS = 1
+ROUNDS = 5
 
 
 def three_steps(watched):

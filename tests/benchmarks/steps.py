@@ -16,8 +16,8 @@ import tensorflow as tf
 import tfinspect
 from tests.benchmarks import zoo
 
-ROUNDS = 7
-PEER_ROUNDS = 1
+ROUNDS = 31
+PEER_ROUNDS = 5
 
 
 @contextlib.contextmanager
