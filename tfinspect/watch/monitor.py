@@ -146,9 +146,12 @@ class Monitor:
             self._settle()
 
     def _snapshot_is_due(self, window: Window) -> bool:
+        # Many faults come early, and a short fit should have a snapshot near its end. Where
+        # steps change nothing, as in `predict`, an old snapshot is as good as a new one.
+        first = window.ticks[0]
+        gap = first.number // 2 if first.job.binding.changes_state else first.number * 4
         return (
-            # Many faults come early, and a short call should have a snapshot near its end.
-            len(window.ticks) >= min(window.ticks[0].number // 2, _STEPS_MOST)
+            len(window.ticks) >= min(gap, _STEPS_MOST)
             or window.size > self._options.memory // 4
             or window.seconds * _SNAPSHOT_SHARE > self._snapshot_seconds + self._copy_seconds
             or self.call.step_count in self._options.steps
