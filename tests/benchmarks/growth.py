@@ -33,28 +33,28 @@ def memory():
     def over_steps(watching):
         marks = {}
         note = keras.callbacks.LambdaCallback(
-            on_epoch_end=lambda epoch, logs: epoch in (9, 99) and marks.update({epoch: resident()})
+            on_epoch_end=lambda epoch, _: epoch in (99, 999) and marks.update({epoch: resident()})
         )
         with watching():
-            fit(epochs=100, callbacks=[note])
-        return marks[99] - marks[9]
+            fit(epochs=1000, callbacks=[note])
+        return marks[999] - marks[99]
 
     def over_fits(outer, inner):
         with outer():
-            for number in range(50):
+            for number in range(100):
                 with inner():
                     fit()
-                if number == 19:
+                if number == 49:
                     early = resident()
             return resident() - early
 
     plain, watched = contextlib.nullcontext, tfinspect.capture
     fit()
     print("Growth of memory, MiB | Plain | Watched")
-    print(f"From 100 to 1,000 steps | {over_steps(plain):+.0f} | {over_steps(watched):+.0f}")
+    print(f"1,000 to 10,000 steps | {over_steps(plain):+.0f} | {over_steps(watched):+.0f}")
     control = over_fits(plain, plain)
-    print(f"From 20 to 50 fits in one capture | {control:+.0f} | {over_fits(watched, plain):+.0f}")
-    print(f"From 20 to 50 runs | {control:+.0f} | {over_fits(plain, watched):+.0f}")
+    print(f"50 to 100 fits in one capture | {control:+.0f} | {over_fits(watched, plain):+.0f}")
+    print(f"50 to 100 runs | {control:+.0f} | {over_fits(plain, watched):+.0f}")
 
 
 def replay():

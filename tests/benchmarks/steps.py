@@ -102,7 +102,7 @@ def fit_row(name, options, peers):
 
 def predict_row(name, options):
     """Whole calls, so each includes tfinspect's set-up."""
-    x, batch = zoo.data_for(name, rounds=2)[0], zoo.MODELS[name][1]
+    x, batch = zoo.data_for(name, rounds=4)[0], zoo.MODELS[name][1]
     model = zoo.compiled(name, **options)
     settings = [contextlib.nullcontext, contextlib.nullcontext, tfinspect.capture]
     seconds = [[], [], []]
