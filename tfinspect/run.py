@@ -37,8 +37,7 @@ class Run:
     def origin(self) -> Finding | None:
         """The earliest error of kind `non_finite`."""
         self._finish_interrupted()
-        lead = self.lead
-        return lead if lead and lead.kind == "non_finite" else None
+        return self._known_origin()
 
     @property
     def ignored(self) -> tuple[str, ...]:
@@ -139,7 +138,7 @@ class Run:
     @property
     def lead(self) -> Finding | None:
         """The error to show first: the origin, if there is one. Never replays."""
-        return min(self.known_errors, key=lambda f: f.kind != "non_finite", default=None)
+        return self._known_origin() or next(iter(self.known_errors), None)
 
     @property
     def revision(self) -> Hashable:
@@ -173,8 +172,8 @@ class Run:
 
     def restore_target(self) -> Step | None:
         """The step that `restore()` goes back to by default."""
-        origin = self.lead
-        if origin is None or origin.kind != "non_finite" or origin.recorded is None:
+        origin = self._known_origin()
+        if origin is None or origin.recorded is None:
             return None
         return diagnose.step_before(origin, self.steps)
 
@@ -183,6 +182,9 @@ class Run:
         own = (f for f in self.known_findings if f.recorded and f.recorded.owner is ruin.owner)
         diverged = next((f for f in own if f.diverged_at is not None), None)
         return (diverged and diagnose.step_before(diverged, self.steps)) or ruin
+
+    def _known_origin(self) -> Finding | None:
+        return next((error for error in self.known_errors if error.kind == "non_finite"), None)
 
     def _finish_interrupted(self) -> None:
         """A faulty step is replayed as it happens, unless the user interrupts that."""

@@ -17,7 +17,7 @@ def timeline(run: Run, current: Step | None) -> Json | None:
     if not calls:
         return None
     call = calls[-1] if current is None else current.owner
-    failed = {f.recorded for f in run.known_findings if f.severity == "error"}
+    failed = {error.recorded for error in run.known_errors}
     names = _call_names(run.calls)
     return {
         "length": call.step_count,

@@ -130,7 +130,7 @@ class Monitor:
         assert window is not None
         met = job.met()
         if self._bind(ticks):
-            window.seconds -= seconds  # They were spent on compiling.
+            seconds = 0.0  # They were spent on compiling.
         if met:
             new = {key: v for key, v in job.binding.variables.items() if key in met}
             self._adopt(new, {key: met[key] for key in new})

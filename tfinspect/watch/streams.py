@@ -88,7 +88,7 @@ class _Stream:
         if self._may_search:
             self._may_search = False
             self._offset = next(filter(self._fits, self._candidates()), None)
-        if self._offset is not None:
+        if self._offset is not None and not tick.job.tapped:
             tick.job.tapped = self._draws(tick, self._offset)
 
     def _candidates(self) -> Iterator[Offset]:
