@@ -1,9 +1,10 @@
 """The record of a run. NumPy only: every other part may import it."""
 
-from tfinspect.record.call import Call, CallKind, Pattern, PatternName
+from tfinspect.record.call import Call, CallKind
 from tfinspect.record.dump import Dump, has_inf_or_nan
 from tfinspect.record.finding import Finding, Severity
 from tfinspect.record.node import Node, Phase, Site, layer_name
+from tfinspect.record.pattern import Pattern, PatternName
 from tfinspect.record.step import NotKeptError, Source, Step, Symptom
 from tfinspect.record.summary import Array, Summary, as_real, is_numeric, summarise
 from tfinspect.record.trace import Birth, Evidence, Harm, IndexFault, Role, Trace

@@ -4,22 +4,9 @@ from array import array
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tfinspect.record.node import Node
+from tfinspect.record.pattern import Pattern
 
 CallKind = Literal["fit", "evaluate", "predict", "function"]
-PatternName = Literal[
-    "log_softmax", "log_softmax_times", "log_softmax_over", "log_sigmoid", "softplus", "logsumexp"
-]
-
-
-@dataclass(frozen=True, slots=True)
-class Pattern:
-    """A numerically unstable formula in the graph. `node` is its logarithm."""
-
-    name: PatternName
-    node: Node
-    rewritten: bool = False
-    """TensorFlow's graph optimiser replaces it with the stable form in this call."""
 
 
 @dataclass(eq=False, repr=False)
