@@ -3,8 +3,9 @@
 from collections.abc import Callable
 
 from tfinspect.inspector.outline import Item, Outline, is_value
-from tfinspect.inspector.text import Json, badges, number
+from tfinspect.inspector.text import Json, badges
 from tfinspect.record import Dump
+from tfinspect.record.printing import number
 
 
 def depth(outline: Outline, is_ignored: Callable[[str | None], bool]) -> Json:

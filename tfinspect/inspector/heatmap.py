@@ -4,13 +4,13 @@ import math
 
 import numpy as np
 
-from tfinspect.inspector.text import Json, number
+from tfinspect.inspector.text import Json
 from tfinspect.record import Array, Summary, as_real, is_numeric
+from tfinspect.record.printing import cell_text, number
 
 _CHUNK = 1 << 18
 _MOST_ROWS, _MOST_COLUMNS = 8, 24
 _MOST_BLOCKS = (48, 96)
-_LONGEST_STRING = 60
 
 
 def heatmap(
@@ -48,20 +48,6 @@ def heatmap(
         "whole": whole,
         "numeric": is_numeric(array),
     }
-
-
-def cell_text(value: object, digits: int = 3) -> str:
-    if isinstance(value, bytes):
-        value = value[: 4 * _LONGEST_STRING].decode(errors="backslashreplace")
-    if isinstance(value, str):
-        return value if len(value) <= _LONGEST_STRING else value[:_LONGEST_STRING] + "…"
-    scalar = np.asarray(value)
-    if not is_numeric(scalar) or scalar.dtype.kind in "biu":
-        return str(value).replace("-", "−")
-    if scalar.dtype.kind == "c":
-        real, imaginary = (number(float(part), digits) for part in (scalar.real, scalar.imag))
-        return f"{real}{'' if imaginary[0] in '+−' else '+'}{imaginary}j"
-    return number(float(scalar), min(digits, 7) if scalar.itemsize <= 4 else digits)
 
 
 def _window(plane: Array, cell: tuple[int, int], size: tuple[int, int], summary: Summary) -> Json:

@@ -8,10 +8,10 @@ from tfinspect import history, progress
 from tfinspect.inspector import actions, registry
 from tfinspect.inspector.depth import depth
 from tfinspect.inspector.heatmap import heatmap
-from tfinspect.inspector.histogram import histogram
 from tfinspect.inspector.text import Json
 from tfinspect.inspector.view import view
 from tfinspect.record import NotKeptError
+from tfinspect.record.histogram import histogram
 
 STATIC = Path(__file__).parent / "static"
 

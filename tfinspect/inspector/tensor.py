@@ -9,6 +9,7 @@ from tfinspect.inspector.outline import Outline
 from tfinspect.inspector.text import Json
 from tfinspect.inspector.verdict import source
 from tfinspect.record import Dump
+from tfinspect.record.printing import number
 from tfinspect.run import Run
 
 _MOST_LINKS = 12
@@ -58,7 +59,7 @@ def _statistics(dump: Dump) -> list[Json]:
     return [
         *counts,
         share("zero", summary.zero),
-        *({"name": k + of, "value": text.number(v), "bad": False} for k, v in moments.items()),
+        *({"name": k + of, "value": number(v), "bad": False} for k, v in moments.items()),
     ]
 
 
@@ -85,7 +86,7 @@ def _link_label(dump: Dump, beside: Dump) -> str:
     if node.variable:
         return node.variable
     if node.bookkeeping and dump.summary.size == 1 and dump.summary.min is not None:
-        return f"{node.op_type} {text.number(dump.summary.min)}"
+        return f"{node.op_type} {number(dump.summary.min)}"
     label = text.op_label(dump)
     label = f"{node.layer}/{label}" if node.layer and node.layer != beside.layer else label
     label += f":{dump.output_slot}" if dump.output_slot else ""

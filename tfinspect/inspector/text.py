@@ -1,6 +1,5 @@
-"""Numbers, shapes and counts as the view prints them. JSON has no NaN, so they travel as text."""
+"""Shapes, types and counts as the view prints them."""
 
-import math
 from typing import Any
 
 from tfinspect.record import Dump, Phase
@@ -17,18 +16,6 @@ PHASES: dict[Phase, str] = {
     "metric": "Metrics",
 }
 _SHORT_TYPES = (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c"))
-
-
-def number(value: float | None, digits: int = 3) -> str:
-    if value is None:
-        return "–"
-    if math.isnan(value):
-        return "NaN"
-    if math.isinf(value):
-        return "+∞" if value > 0 else "−∞"
-    whole = value == int(value) and abs(value) < 1e6
-    printed = str(int(value)) if whole else f"{value:.{digits}g}"
-    return printed.replace("e+0", "e").replace("e+", "e").replace("e-0", "e-").replace("-", "−")
 
 
 def shape(dimensions: tuple[int, ...]) -> str:

@@ -7,10 +7,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tfinspect.record.histogram import figure
 from tfinspect.record.node import Node, Phase
 from tfinspect.record.summary import Array, Summary, as_real, is_numeric
 
 if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
     from tfinspect.record.step import Step
 
 
@@ -84,6 +87,10 @@ class Dump:
     def get_tensor(self) -> Array:
         """The value as a read-only NumPy array, recomputed if it was not kept."""
         return self.step.source.tensor(self)
+
+    def histogram(self) -> Figure:
+        """The inspector's histogram of the value, as a Plotly figure."""
+        return figure(self.get_tensor(), self.summary, self.tensor_name)
 
     def __repr__(self) -> str:
         loop = "" if self.iteration is None else f" iteration {self.iteration}"

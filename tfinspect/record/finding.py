@@ -1,9 +1,10 @@
 """One thing that a run has to tell its user."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tfinspect.record.call import CallKind
+from tfinspect.record.call import Call, CallKind
 from tfinspect.record.dump import Dump
 from tfinspect.record.node import Phase, Site, layer_name
 from tfinspect.record.step import Step
@@ -56,17 +57,33 @@ class Finding:
         return self.site.line if self.site else None
 
     def __str__(self) -> str:
-        op = self.op_type
+        calls = self.recorded.source.calls if self.recorded else ()
+        op, name = self.op_type, layer_label(self, calls)
         if op and self.phase == "backward":
             op = f"Gradient of {op}"
-        layer = self.layer and f'{"in layer" if op else "Layer"} "{self.layer}"'
+        layer = name and f'{"in layer" if op else "Layer"} "{name}"'
         place = " ".join(filter(None, (op, layer)))
         source = f"{self.site}:  {self.site.text}" if self.site else None
         repeats = f" ({self.count} times)" if self.count > 1 else ""
         lines = (
-            self.title + repeats,
+            headline(self, calls) + repeats,
             ", ".join(filter(None, (place, source))),
             self.message,
             self.fix and f"Fix: {self.fix}",
         )
         return "\n".join(filter(None, lines))
+
+
+def headline(finding: Finding, calls: Sequence[Call]) -> str:
+    """The finding's title, and its model if the run's calls are of more than one."""
+    titled_by_name = finding.call == "function"
+    if titled_by_name or all(call.model == finding.model for call in calls):
+        return finding.title
+    return f'{finding.title}, model "{finding.model}"'
+
+
+def layer_label(finding: Finding, calls: Sequence[Call]) -> str | None:
+    """The name of the finding's layer, or its path if the model has another of that name."""
+    paths = {path for call in calls if call.model == finding.model for path in call.layers}
+    namesakes = sum(layer_name(path) == finding.layer for path in paths)
+    return finding.layer_path if namesakes > 1 else finding.layer

@@ -1,19 +1,25 @@
 """The distribution of a tensor's values, in a few dozen numbers however large it is."""
 
+from __future__ import annotations
+
 from collections import Counter
+from html import escape
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tfinspect.inspector.heatmap import cell_text
-from tfinspect.inspector.text import Json, number
-from tfinspect.record import Array, Summary, as_real, is_numeric
+from tfinspect.record.printing import cell_text, number
+from tfinspect.record.summary import Array, Summary, as_real, is_numeric
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
 
 _BINS = 40
 _CHUNK = 1 << 16
 _MOST_STRINGS = 12
 
 
-def histogram(array: Array, summary: Summary) -> Json:
+def histogram(array: Array, summary: Summary) -> dict[str, Any]:
     """Bars sit at 0, 1, 2 and so on, and `ticks` name some: no value is too large to draw."""
     if not is_numeric(array):
         common = Counter(array.reshape(-1).tolist()).most_common(_MOST_STRINGS)
@@ -41,13 +47,52 @@ def histogram(array: Array, summary: Summary) -> Json:
     }
 
 
-def _named(labels: list[str], counts: list[int], summary: Summary) -> Json:
+def figure(array: Array, summary: Summary, title: str) -> Figure:
+    """The histogram as a Plotly figure, with the non-finite values' bars to its right."""
+    from plotly.graph_objects import Figure
+
+    bars = histogram(array, summary)
+    counts, special = bars["counts"], bars["special"]
+    places = [len(counts) + 2 * n + 1 for n in range(len(special))]
+    names = [bar["label"] for bar in special]
+    drawn = Figure()
+    drawn.add_bar(
+        name="finite",
+        x=list(range(len(counts))),
+        y=counts,
+        hovertext=[_plain(label) for label in bars["labels"]],
+        marker_color="#5b9bd9",
+    )
+    if special:
+        drawn.add_bar(
+            name="non-finite",
+            x=places,
+            y=[bar["count"] for bar in special],
+            hovertext=names,
+            # The outline keeps one NaN among millions in sight.
+            marker={"color": "#d32f2f", "line": {"color": "#d32f2f", "width": 2}},
+        )
+    drawn.update_traces(width=0.9, hovertemplate="%{hovertext}: %{y:,}<extra></extra>")
+    drawn.update_xaxes(
+        tickvals=[tick["at"] for tick in bars["ticks"]] + places,
+        ticktext=[_plain(tick["text"]) for tick in bars["ticks"]] + names,
+    )
+    drawn.update_layout(title=_plain(title), yaxis_title="elements", showlegend=False)
+    return drawn
+
+
+def _plain(text: str) -> str:
+    """Plotly reads a few HTML tags in its labels. A user's names and strings must stay text."""
+    return escape(text, quote=False)
+
+
+def _named(labels: list[str], counts: list[int], summary: Summary) -> dict[str, Any]:
     every = max(1, -(-len(labels) // 6))
     ticks = [{"at": n, "text": labels[n]} for n in range(0, len(labels), every)]
     return {"counts": counts, "labels": labels, "ticks": ticks, "special": _special(summary)}
 
 
-def _special(summary: Summary) -> list[Json]:
+def _special(summary: Summary) -> list[dict[str, Any]]:
     counts = (("−∞", summary.neginf), ("+∞", summary.posinf), ("NaN", summary.nan))
     return [{"label": label, "count": count} for label, count in counts if count]
 

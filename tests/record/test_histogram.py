@@ -4,8 +4,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tfinspect.inspector.histogram import histogram
+from tests import models
 from tfinspect.record import summarise
+from tfinspect.record.histogram import figure, histogram
 
 
 def of(values, dtype=None):
@@ -62,3 +63,19 @@ def test_discrete_values_get_a_named_bar_each(values, dtype, bars):
 
 def test_a_narrow_range_gets_enough_digits():
     assert len({tick["text"] for tick in of([1000.001, 1000.002])["ticks"]}) == 3
+
+
+def test_a_dump_gives_its_histogram_as_a_plotly_figure():
+    x, _ = models.data(8)
+    x[2, :3] = -1, -1, 0
+    dump = models.watched_predict(models.log_net(), x).origin.dump
+    drawn, values = dump.histogram(), dump.get_tensor()
+    finite, special = drawn.data
+    assert list(finite.y) == np.histogram(values[np.isfinite(values)], 40)[0].tolist()
+    assert dict(zip(special.hovertext, special.y, strict=True)) == {"−∞": 1, "NaN": 2}
+    assert drawn.layout.title.text == dump.tensor_name
+
+
+def test_markup_stays_text_in_a_figure():
+    words = np.array([b"<b>bold</b>"], object)
+    assert "<b>" not in str(figure(words, summarise(words), "<b>name</b>").to_dict())
