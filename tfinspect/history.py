@@ -2,16 +2,18 @@
 
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from tfinspect.run import Run
 
 KEPT_RUNS = 10
 
-_lock = threading.Lock()
+_lock = threading.RLock()
 _numbers = itertools.count(1)
 _runs: dict[int, Run] = {}
 _listeners: list[Callable[[Run], None]] = []
+_error_listeners: list[Callable[[Run], bool]] = []
 
 
 def last() -> Run | None:
@@ -25,13 +27,20 @@ def recent() -> dict[int, Run]:
         return dict(_runs)
 
 
+def number_of(run: Run) -> int | None:
+    """The run's key in `recent()`, or `None` if it is not there."""
+    return next((number for number, kept in recent().items() if kept is run), None)
+
+
 def add(run: Run) -> None:
-    previous = last()
+    """Make a run the latest. One that is already here keeps its number."""
     with _lock:
-        _runs[next(_numbers)] = run
+        previous, number = last(), number_of(run) or next(_numbers)
+        _runs.pop(number, None)
+        _runs[number] = run
         while len(_runs) > KEPT_RUNS:
             del _runs[next(iter(_runs))]
-    if previous is not None:
+    if previous is not None and previous is not run:
         previous.source.retire()
     for listener in tuple(_listeners):
         listener(run)
@@ -39,11 +48,26 @@ def add(run: Run) -> None:
 
 def forget(run: Run) -> None:
     with _lock:
-        for number in [number for number, kept in _runs.items() if kept is run]:
+        if (number := number_of(run)) is not None:
             del _runs[number]
 
 
 def listen(listener: Callable[[Run], None]) -> None:
-    """Call `listener` with each new run, on the thread that begins it. It must not raise."""
+    """Call `listener` with each added run, on the thread that adds it. It must not raise."""
     if listener not in _listeners:
         _listeners.append(listener)
+
+
+@contextmanager
+def showing_errors(listener: Callable[[Run], bool]) -> Iterator[None]:
+    """Within this block, `listener` is offered each new error, and says whether it shows it."""
+    _error_listeners.append(listener)
+    try:
+        yield
+    finally:
+        _error_listeners.remove(listener)
+
+
+def announce_error(run: Run) -> bool:
+    """Offer a run's new error to the listeners, innermost first. True if one of them shows it."""
+    return any(listener(run) for listener in reversed(tuple(_error_listeners)))
