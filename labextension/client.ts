@@ -2,6 +2,9 @@ import type { Message, Request, Requests } from "./protocol";
 
 export const GONE = "The kernel has stopped or restarted. Run the cell again to inspect it.";
 
+/** A failure that asking again would not mend. */
+export class FinalError extends Error {}
+
 type Buffer = ArrayBuffer | ArrayBufferView;
 
 /** Matches replies to requests. The widget and the extension each add a way to send. */
@@ -40,16 +43,15 @@ export abstract class Client {
     if (message.event) {
       this.changed();
     } else if (message.error !== undefined) {
-      waiting?.reject(new Error(message.error));
+      waiting?.reject(message.final ? new FinalError(message.error) : new Error(message.error));
     } else {
       waiting?.resolve(buffers[0] ?? message.result);
     }
   }
 
   /** Fails the open requests, whose replies will never come. */
-  protected abandon(reason: string): void {
-    for (const { reject } of this.pending.values()) reject(new Error(reason));
-    this.changed();
+  protected failPending(reason: Error): void {
+    for (const { reject } of this.pending.values()) reject(reason);
   }
 
   protected changed(): void {
@@ -57,6 +59,6 @@ export abstract class Client {
   }
 }
 
-export function messageOf(error: unknown): string {
-  return error instanceof Error ? error.message : String(error);
+export function asError(thrown: unknown): Error {
+  return thrown instanceof Error ? thrown : new Error(String(thrown));
 }

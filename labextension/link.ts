@@ -1,13 +1,14 @@
 import { signalToPromise } from "@jupyterlab/coreutils";
 import { type Kernel, KernelMessage } from "@jupyterlab/services";
-import { Client, GONE } from "./client";
-import type { Request } from "./protocol";
+import { PromiseDelegate } from "@lumino/coreutils";
+import { Client, FinalError, GONE } from "./client";
+import type { Message, Request } from "./protocol";
 import { openSubshell } from "./subshell";
 
 const TARGET = "tfinspect";
 const OFFLINE = "The connection to the kernel is lost.";
 
-export class NotLoadedError extends Error {}
+export class NotLoadedError extends FinalError {}
 
 const links = new WeakMap<Kernel.IKernelConnection, Link>();
 
@@ -17,7 +18,11 @@ const links = new WeakMap<Kernel.IKernelConnection, Link>();
  */
 export class Link extends Client {
   private subshell?: Promise<string | null>;
+  /** Whether tfinspect is loaded in the kernel. Unknown until it is heard from or asked for. */
   private loaded?: boolean;
+  private finding?: PromiseDelegate<void>;
+  /** The id of the kernel's process, which a restart changes. */
+  private process?: string;
 
   static to(kernel: Kernel.IKernelConnection): Link {
     const link = links.get(kernel) ?? new Link(kernel);
@@ -27,33 +32,28 @@ export class Link extends Client {
 
   private constructor(private readonly kernel: Kernel.IKernelConnection) {
     super();
-    kernel.iopubMessage.connect((_, message) => {
-      if (KernelMessage.isCommMsgMsg(message) && message.content.comm_id.startsWith(`${TARGET}.`)) {
-        this.loaded = true;
-        this.receive(message.content.data, message.buffers);
-      }
-    });
+    kernel.iopubMessage.connect((_, message) => this.hear(message));
     kernel.statusChanged.connect((_, status) => {
       if (status === "restarting" || status === "autorestarting" || status === "dead") this.reset();
     });
     kernel.connectionStatusChanged.connect((_, status) => {
       if (status === "connected") this.changed();
-      else this.drop(OFFLINE);
+      else this.drop(new Error(OFFLINE));
     });
     kernel.disposed.connect(() => this.reset());
   }
 
   protected async send(request: Request): Promise<void> {
     const { kernel } = this;
-    if (kernel.isDisposed || this.loaded === false) throw new NotLoadedError(GONE);
+    if (kernel.isDisposed) throw new NotLoadedError(GONE);
     if (kernel.connectionStatus === "disconnected") throw new Error(OFFLINE);
     await this.connected();
+    if (this.loaded === undefined) await this.findOut();
+    if (!this.loaded) throw new NotLoadedError(GONE);
     const subshell = await (this.subshell ??= openSubshell(kernel).catch((error: unknown) => {
       this.subshell = undefined;
       throw error;
     }));
-    this.loaded ??= (await this.probe(subshell)) || this.loaded === true;
-    if (!this.loaded) throw new NotLoadedError(GONE);
     // A replay takes its turn among the cells: it never slows one, and it can be interrupted.
     const inTurn = request.method === "replay" || request.method === "recompute";
     const message = KernelMessage.createMessage<KernelMessage.ICommMsgMsg<"shell">>({
@@ -72,27 +72,56 @@ export class Link extends Client {
     }
   }
 
-  /** Whether tfinspect was loaded before this page was. From then on, its events tell. */
-  private async probe(subshellId: string | null): Promise<boolean> {
-    const message = KernelMessage.createMessage<KernelMessage.ICommInfoRequestMsg>({
-      msgType: "comm_info_request",
-      channel: "shell",
-      session: this.kernel.clientId,
-      subshellId,
-      content: { target_name: TARGET },
-    });
-    const reply = await this.kernel.sendShellMessage(message, true).done;
-    const { content } = reply as KernelMessage.ICommInfoReplyMsg;
-    return content.status === "ok" && Object.keys(content.comms).length > 0;
+  private hear(message: KernelMessage.IIOPubMessage): void {
+    const ours =
+      KernelMessage.isCommMsgMsg(message) && message.content.comm_id.startsWith(`${TARGET}.`);
+    // Only the page that asks for a restart is told of it. The others see another process answer.
+    if (
+      ours ||
+      (KernelMessage.isStatusMsg(message) && message.content.execution_state === "busy")
+    ) {
+      const before = this.process;
+      this.process = message.header.session;
+      if (before !== undefined && before !== this.process) this.reset();
+    }
+    if (!ours) return;
+    const data: Message = message.content.data;
+    const known = this.loaded;
+    this.settle(true);
+    if (!known || data.event !== "connected") this.receive(data, message.buffers);
+  }
+
+  /**
+   * Asks whether tfinspect was loaded before this page was. The question waits its turn, since any
+   * other way makes a busy kernel look idle. Amid a long cell, tfinspect speaks up by itself.
+   */
+  private findOut(): Promise<void> {
+    if (this.finding) return this.finding.promise;
+    const finding = (this.finding = new PromiseDelegate<void>());
+    this.kernel.requestCommInfo({ target_name: TARGET }).then(
+      ({ content }) => {
+        const found = content.status === "ok" && Object.keys(content.comms).length > 0;
+        if (this.finding === finding) this.settle(found);
+      },
+      () => this.finding === finding && this.drop(new Error(OFFLINE)),
+    );
+    return finding.promise;
+  }
+
+  private settle(loaded: boolean): void {
+    this.loaded = loaded;
+    this.finding?.resolve();
+    this.finding = undefined;
   }
 
   private reset(): void {
-    this.loaded = false;
-    this.drop(GONE);
+    this.settle(false);
+    this.drop(new NotLoadedError(GONE));
   }
 
-  private drop(reason: string): void {
-    this.subshell = undefined;
-    this.abandon(reason);
+  private drop(reason: Error): void {
+    this.subshell = this.finding = undefined;
+    this.failPending(reason);
+    this.changed();
   }
 }

@@ -1,7 +1,9 @@
 import { ILabShell, ILayoutRestorer, type JupyterFrontEndPlugin } from "@jupyterlab/application";
-import { ICommandPalette } from "@jupyterlab/apputils";
+import { ICommandPalette, ISessionContextDialogs } from "@jupyterlab/apputils";
 import { INotebookTracker } from "@jupyterlab/notebook";
+import { addFileViewer } from "./file";
 import { lendHosts } from "./host";
+import { keepVerdictsCurrent } from "./saved";
 import { hostOf, Sidebar } from "./sidebar";
 
 const OPEN = "tfinspect:open";
@@ -11,13 +13,14 @@ const plugin: JupyterFrontEndPlugin<void> = {
   description: "Shows where a Keras model's NaN was born.",
   autoStart: true,
   requires: [INotebookTracker],
-  optional: [ILabShell, ILayoutRestorer, ICommandPalette],
+  optional: [ILabShell, ILayoutRestorer, ICommandPalette, ISessionContextDialogs],
   activate(
     app,
     notebooks: INotebookTracker,
     shell: ILabShell | null,
     restorer: ILayoutRestorer | null,
     palette: ICommandPalette | null,
+    dialogs: ISessionContextDialogs | null,
   ) {
     lendHosts((commId) => {
       const panel = notebooks.find(
@@ -25,7 +28,11 @@ const plugin: JupyterFrontEndPlugin<void> = {
       );
       return panel && hostOf(panel);
     });
+    notebooks.forEach(keepVerdictsCurrent);
+    notebooks.widgetAdded.connect((_, panel) => keepVerdictsCurrent(panel));
     if (!shell) return; // Notebook 7 has the inline widget only.
+
+    addFileViewer(app, restorer, dialogs);
 
     const sidebar = new Sidebar(notebooks);
     shell.add(sidebar, "right", { rank: 1100 });

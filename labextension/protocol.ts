@@ -6,6 +6,11 @@ export interface Requests {
     result: View;
   };
   replay: { params: { run: string; everything: boolean }; result: null };
+  restore: {
+    params: { run: string; step: number; confirmed: boolean };
+    /** False if it would lose later training, and so has to be confirmed. */
+    result: boolean;
+  };
   depth: { params: { run: string }; result: Depth | null };
   values: {
     params: ValuesParams;
@@ -37,8 +42,7 @@ export type Action =
   | { type: "select"; step: number; dump: number }
   | { type: "step"; step: number }
   | { type: "finding"; key: string }
-  | { type: "ignore"; layer: string; ignored: boolean }
-  | { type: "restore" };
+  | { type: "ignore"; layer: string; ignored: boolean; stay?: boolean };
 
 export interface Request {
   ticket: string;
@@ -51,13 +55,16 @@ export interface Message {
   ticket?: string;
   result?: unknown;
   error?: string;
+  /** Asking again would give the same error. */
+  final?: boolean;
   event?: "connected" | "changed";
 }
 
 export interface RunEntry {
   key: string;
   number: number;
-  model: string | null;
+  /** Its latest call. `began` is in seconds since 1970. */
+  call: { kind: string; model: string; cell: number | null; began: number | null } | null;
   active: boolean;
   error: boolean;
 }
@@ -86,7 +93,13 @@ export interface Verdict {
   others: Finding[];
   counts: string;
   warned: boolean;
-  restore: number | null;
+  restore: RestoreTarget | null;
+}
+
+export interface RestoreTarget {
+  step: number;
+  number: number;
+  model: string;
 }
 
 export interface Finding {
@@ -107,11 +120,16 @@ export interface Finding {
 export interface Source {
   label: string;
   text: string;
-  cell: number | null;
   line: number;
+  /** The cell's execution count, which means nothing in this notebook unless it `ran_here`. */
+  cell: number | null;
+  ran_here: boolean;
+  cell_id: string | null;
 }
 
 export interface Timeline {
+  /** Whose curve it is, if the run has several calls. */
+  call: string | null;
   length: number;
   x: number[];
   y: (number | null)[];
@@ -224,6 +242,10 @@ export interface Heatmap {
 
 export interface Depth {
   layers: string[];
+  /** Each layer's name, or its path if the name is not unique. */
+  unique: string[];
+  /** The weights that the step left non-finite. */
+  ruined: (DepthPoint | null)[];
   activations: (DepthPoint | null)[];
   gradients: (DepthPoint | null)[];
 }

@@ -1,30 +1,13 @@
-import type { NotebookPanel } from "@jupyterlab/notebook";
+import type { Notebook, NotebookPanel } from "@jupyterlab/notebook";
 import type { Source } from "./protocol";
 
-/** Selects a source line in its cell. A cell that has run again is recognised by the line's text. */
+/** Selects a source line in its cell. False if it is not certain which line that is now. */
 export async function reveal(panel: NotebookPanel, source: Source): Promise<boolean> {
   const notebook = panel.content;
-  const cells = notebook.widgets
-    .filter((cell) => cell.model.type === "code")
-    .map((cell) => {
-      const shared = cell.model.sharedModel;
-      const lines = shared.getSource().split("\n");
-      const fits = (line?: string) => line?.trim() === source.text.trim();
-      return {
-        cell,
-        lines,
-        counted: "execution_count" in shared && shared.execution_count === source.cell,
-        line: fits(lines[source.line - 1]) ? source.line - 1 : lines.findIndex(fits),
-      };
-    });
-  const found =
-    cells.find(({ counted, line }) => counted && line >= 0) ??
-    cells.find(({ line }) => line >= 0) ??
-    cells.find(({ counted }) => counted);
+  const found = find(notebook, source);
   if (!found) return false;
 
-  const { cell, lines } = found;
-  const line = found.line >= 0 ? found.line : Math.min(source.line, lines.length) - 1;
+  const { cell, lines, line } = found;
   notebook.deselectAll();
   notebook.activeCellIndex = notebook.widgets.indexOf(cell);
   cell.inputHidden = false;
@@ -37,4 +20,31 @@ export async function reveal(panel: NotebookPanel, source: Source): Promise<bool
   cell.editor?.setSelection({ start, end: { line, column: text.length } });
   cell.editor?.revealPosition(start);
   return true;
+}
+
+function find(notebook: Notebook, source: Source) {
+  const cells = notebook.widgets
+    .filter((cell) => cell.model.type === "code")
+    .map((cell) => {
+      const shared = cell.model.sharedModel;
+      const lines = shared.getSource().split("\n");
+      const fitting = [...lines.keys()].filter((n) => lines[n]?.trim() === source.text.trim());
+      const unmoved = fitting.includes(source.line - 1);
+      const count = "execution_count" in shared ? shared.execution_count : null;
+      const line = unmoved ? source.line - 1 : (only(fitting) ?? -1);
+      return { cell, lines, line, unmoved, count };
+    });
+  const unmoved = cells.filter((each) => each.unmoved);
+  if (!source.ran_here) return only(unmoved);
+
+  // Cells keep their counts from before a restart, so a count can be in two places.
+  const own = cells.filter(({ cell, count }) =>
+    source.cell_id ? cell.model.id === source.cell_id : count === source.cell,
+  );
+  if (!own.length && !source.cell_id) return only(unmoved);
+  return only(own.filter(({ line }) => line >= 0));
+}
+
+function only<T>(items: T[]): T | undefined {
+  return items.length === 1 ? items[0] : undefined;
 }

@@ -4,7 +4,7 @@ import type { Client } from "./client";
 import type { Host } from "./host";
 import { NotLoadedError } from "./link";
 import type { RunEntry } from "./protocol";
-import { useAnswer } from "./view/hooks";
+import { useAnswer, useElapsed } from "./view/hooks";
 import { Failure, Waiting } from "./view/status";
 import { Inspector } from "./view/view";
 
@@ -24,14 +24,24 @@ export function Runs({ host }: { host: Host }) {
     }),
   );
 
+  const silent = useElapsed(3000);
+
   const runs = answer.value;
-  if (answer.error || !runs) {
+  if (answer.error) {
     return (
       <Frame>
-        {answer.error ? <Failure message={answer.error} retry={answer.retry} /> : <Waiting />}
+        <Failure error={answer.error} retry={answer.retry} />
       </Frame>
     );
   }
+  if (!runs && silent)
+    return <NoRun reason="The kernel has told of no runs yet. It may be busy." />;
+  if (!runs)
+    return (
+      <Frame>
+        <Waiting />
+      </Frame>
+    );
   const newest = runs.at(-1);
   if (!newest) return <NoRun reason="This notebook has no runs yet." />;
   const { key } = runs.find((run) => run.key === pick?.key && pick.newest === newest.key) ?? newest;
@@ -84,7 +94,10 @@ function Frame({ picker, children }: { picker?: ComponentChildren; children: Com
   );
 }
 
-function label({ number, model, active, error }: RunEntry): string {
+/** Such as `Run 3 ✕ · fit · Cell [12] · 14:05:31 · net`. */
+function label({ number, call, active, error }: RunEntry): string {
   const mark = error ? " ✕" : active ? " …" : "";
-  return `Run ${number}${mark}${model ? ` · ${model}` : ""}`;
+  const cell = call?.cell && `Cell [${call.cell}]`;
+  const time = call?.began && new Date(call.began * 1000).toTimeString().slice(0, 8);
+  return [`Run ${number}${mark}`, call?.kind, cell, time, call?.model].filter(Boolean).join(" · ");
 }

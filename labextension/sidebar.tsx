@@ -1,9 +1,8 @@
 import type { INotebookTracker, NotebookPanel } from "@jupyterlab/notebook";
-import { LabIcon } from "@jupyterlab/ui-components";
 import { Widget } from "@lumino/widgets";
 import { render } from "preact";
 import type { Host } from "./host";
-import icon from "./icon.svg";
+import { ICON } from "./icon";
 import { Link } from "./link";
 import { reveal } from "./reveal";
 import { NoRun, Runs } from "./runs";
@@ -21,8 +20,9 @@ export class Sidebar extends Widget {
     super();
     this.id = "tfinspect-sidebar";
     this.title.caption = "Tensor Inspector";
-    this.title.icon = new LabIcon({ name: "tfinspect:icon", svgstr: icon });
+    this.title.icon = ICON;
 
+    this.addClass("tfi-panel");
     this.addClass("tfi-sidebar");
     notebooks.currentChanged.connect(this.follow);
     this.follow();

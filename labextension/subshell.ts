@@ -5,8 +5,10 @@ import { type Kernel, KernelMessage } from "@jupyterlab/services";
  * It is remembered, so that reloading the page does not leave one behind each time.
  */
 export async function openSubshell(kernel: Kernel.IKernelConnection): Promise<string | null> {
-  // `kernel.supportsSubshells` stays false if the page is loaded while a cell runs.
-  const info = await control<{ supported_features?: string[] }>(kernel, "kernel_info_request");
+  // `kernel.info` has no answer yet if the page was loaded while a cell runs.
+  const info: { supported_features?: string[] } =
+    (await Promise.race([kernel.info, Promise.resolve(null)])) ??
+    (await control(kernel, "kernel_info_request"));
   if (!info.supported_features?.includes("kernel subshells")) return null;
   const slot = `tfinspect-subshell-${kernel.id}`;
   const known = sessionStorage.getItem(slot);

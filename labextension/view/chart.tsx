@@ -53,7 +53,7 @@ export function Chart({ label, height, figure, onPick }: Props) {
 
   return (
     <div ref={frame} class="tfi-chart" style={{ height: `${height}px` }}>
-      {error && <Failure message={`The chart could not be drawn. ${error}`} retry={retry} />}
+      {error && <Failure error={error} retry={retry} />}
       <div ref={canvas} role="img" aria-label={label} class={onPick ? "tfi-pickable" : ""} />
     </div>
   );

@@ -27,7 +27,7 @@ export function Depth({ step, ignored }: { step: number; ignored: string[] }) {
         )}
       </div>
       {error ? (
-        <Failure message={error} retry={retry} />
+        <Failure error={error} retry={retry} />
       ) : (
         <Chart
           label="The largest activation and gradient of each layer"
@@ -42,54 +42,61 @@ export function Depth({ step, ignored }: { step: number; ignored: string[] }) {
   );
 }
 
-const NOTHING: DepthData = { layers: [], activations: [], gradients: [] };
+type Points = (DepthPoint | null)[];
 
-function draw({ layers, activations, gradients }: DepthData, width: number): Figure {
+const NOTHING: DepthData = { layers: [], unique: [], activations: [], gradients: [], ruined: [] };
+
+function draw(
+  { layers, unique, activations, gradients, ruined }: DepthData,
+  width: number,
+): Figure {
   const height = (point: DepthPoint | null) => (point?.peak && !point.bad ? point.peak : null);
-  const series = (
-    name: string,
-    points: (DepthPoint | null)[],
-    color: string,
-    row: number,
-  ): Data[] => {
-    const shared = {
-      type: "scatter" as const,
-      x: layers.map((_, n) => n),
-      customdata: points.map((point) => point?.dump ?? -1),
-      hovertext: points.map((point, n) => plain(`${layers[n]}, ${name}: ${point?.label}`)),
-      hoverinfo: "text" as const,
-      cliponaxis: false,
-    };
-    const crowded = layers.length > 40;
-    const size = crowded ? 3 : 6;
-    return [
-      {
-        ...shared,
-        mode: crowded ? "lines" : "lines+markers",
-        y: points.map(height),
-        line: { color, width: 1.5, dash: row ? "solid" : "dot" },
-        marker: { size },
-      },
-      // What is not finite has no height, so it is crossed out in a band above the rest.
-      {
-        ...shared,
-        mode: "markers",
-        yaxis: "y2",
-        y: points.map((point) => (point?.bad ? row : null)),
-        marker: { symbol: "x-thin", size, line: { color: row ? RED : color, width: 1.8 } },
-      },
-    ];
-  };
-  const all = [...activations, ...gradients];
+  const crowded = layers.length > 40;
+  const size = crowded ? 3 : 6;
+  const labelled = (name: string, points: Points) => ({
+    type: "scatter" as const,
+    x: layers.map((_, n) => n),
+    customdata: points.map((point) => point?.dump ?? -1),
+    hovertext: points.map((point, n) => plain(`${unique[n]}, ${name}: ${point?.label}`)),
+    hoverinfo: "text" as const,
+    cliponaxis: false,
+  });
+  const line = (name: string, points: Points, color: string, dash: "solid" | "dot"): Data => ({
+    ...labelled(name, points),
+    mode: crowded ? "lines" : "lines+markers",
+    y: points.map(height),
+    line: { color, width: 1.5, dash },
+    marker: { size },
+  });
+  // What is not finite has no height, so it is crossed out in a band above the rest.
+  const crosses = (name: string, points: Points, color: string, row: number): Data => ({
+    ...labelled(name, points),
+    mode: "markers",
+    yaxis: "y2",
+    y: points.map((point) => (point?.bad ? row : null)),
+    marker: { symbol: "x-thin", size, line: { color, width: 1.8 } },
+  });
+  // A ruined weight is drawn where no cross of its layer tells of the harm already.
+  const weights = ruined.map((point, n) =>
+    activations[n]?.bad || gradients[n]?.bad ? null : point,
+  );
+  const all = [...activations, ...gradients, ...weights];
   const anyBad = all.some((point) => point?.bad);
+  const band = [
+    crosses("activation", activations, RED, 1),
+    crosses("gradient", gradients, ORANGE, 0),
+    crosses("weight after the update", weights, RED, 0.5),
+  ];
   const every = Math.ceil(layers.length / Math.max(1, Math.floor((width - 60) / 56)));
   const room = Math.floor(((width - 60) * every) / layers.length / 5.6);
   const tickvals = layers.map((_, n) => n).filter((n) => n % every === 0);
   const short = (name = "") => (name.length > room ? `${name.slice(0, room - 1)}…` : name);
   return {
     data: [
-      ...series("activation", activations, BLUE, 1),
-      ...series("gradient", gradients, ORANGE, 0),
+      line("activation", activations, BLUE, "solid"),
+      line("gradient", gradients, ORANGE, "dot"),
+      // Even when hidden, the band's axis would take the pointer from the points beneath it.
+      ...(anyBad ? band : []),
     ],
     layout: {
       margin: { l: 48, r: 12, t: 4, b: 18 },
@@ -107,7 +114,6 @@ function draw({ layers, activations, gradients }: DepthData, width: number): Fig
         range: [-0.5, 1.5],
         tickvals: [0.5],
         ticktext: ["NaN, ∞"],
-        visible: anyBad,
       }),
     },
   };

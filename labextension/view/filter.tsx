@@ -45,7 +45,7 @@ export function Filter({ filter: confirmed, tree }: { filter: FilterData; tree: 
           "Also show constants, shapes and counters",
         )}
       </div>
-      {tree.error && <Failure message={tree.error} />}
+      {tree.error && <Failure error={tree.error} />}
     </div>
   );
 }

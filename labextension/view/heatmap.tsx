@@ -11,10 +11,12 @@ const MARGIN = { r: 2, t: 16, b: 2 };
 interface Props {
   heatmap: HeatmapData;
   tensor: Tensor;
+  /** Whether another window is on its way. */
+  pending: boolean;
   onSlice: (slice: Slice) => void;
 }
 
-export function Heatmap({ heatmap, tensor, onSlice }: Props) {
+export function Heatmap({ heatmap, tensor, pending, onSlice }: Props) {
   const figure = useCallback((width: number) => draw(heatmap, width), [heatmap]);
   const { at, axes, rows, columns, whole } = heatmap;
   const goTo = (cell: (number | undefined)[]) => {
@@ -24,7 +26,13 @@ export function Heatmap({ heatmap, tensor, onSlice }: Props) {
   const height = (whole ? Math.min(rows.length, 8) : rows.length) * CELL_HEIGHT;
   return (
     <div class="tfi-heatmap">
-      <SliceControls heatmap={heatmap} tensor={tensor} onSlice={onSlice} goTo={goTo} />
+      <SliceControls
+        heatmap={heatmap}
+        tensor={tensor}
+        pending={pending}
+        onSlice={onSlice}
+        goTo={goTo}
+      />
       {at.length > 0 && (
         <Chart
           label={`Heatmap of ${whole ? "the whole slice" : `rows from ${rows[0]} and columns from ${columns[0]}`}`}

@@ -1,31 +1,32 @@
+import type { RefObject } from "preact";
 import { useEffect, useLayoutEffect, useRef, useState } from "preact/hooks";
-import { messageOf } from "../client";
+import { asError } from "../client";
 
 export interface Answer<T> {
   /** The latest answer, which stays while the next one is on its way. */
   value?: T;
   /** The question that `value` or `error` answers. */
   question?: string;
-  error?: string;
+  error?: Error;
   pending: boolean;
   retry: () => void;
 }
 
 /** Asks whenever `question` changes, one request at a time: those overtaken are never sent. */
 export function useAnswer<T>(question: string | null, ask: () => Promise<T>): Answer<T> {
-  const [state, setState] = useState<{ value?: T; error?: string; question?: string }>({});
+  const [state, setState] = useState<{ value?: T; error?: Error; question?: string }>({});
   const asking = useRef(false);
   const pending = question !== null && question !== state.question;
   useLayoutEffect(() => {
     if (!pending || asking.current) return;
     asking.current = true;
-    const settle = (result: { value?: T; error?: string }) => {
+    const settle = (result: { value?: T; error?: Error }) => {
       asking.current = false;
       setState({ ...result, question });
     };
     ask().then(
       (value) => settle({ value }),
-      (error: unknown) => settle({ error: messageOf(error) }),
+      (error: unknown) => settle({ error: asError(error) }),
     );
   });
   return { ...state, pending, retry: () => setState({}) };
@@ -72,4 +73,35 @@ export function useElapsed(milliseconds: number): boolean {
     return () => clearTimeout(timer);
   }, [milliseconds]);
   return elapsed;
+}
+
+/** When the focused control disappears, the focus goes to the nearest focusable part around it. */
+export function useKeptFocus(ref: RefObject<HTMLElement | null>): void {
+  useLayoutEffect(() => {
+    const root = ref.current;
+    if (!root) return;
+    let around: HTMLElement[] = [];
+    const listening = new AbortController();
+    const note = (event: Event) => {
+      around = event
+        .composedPath()
+        .filter((node): node is HTMLElement => node instanceof HTMLElement && root.contains(node));
+    };
+    const check = () => {
+      if (!around[0] || around[0].matches(":focus")) return;
+      const lost = !root.contains(around[0]) && document.activeElement === document.body;
+      const heir = around.find((part) => root.contains(part) && part.hasAttribute("tabindex"));
+      around = [];
+      if (lost) heir?.focus({ preventScroll: true });
+    };
+    root.addEventListener("focusin", note, listening);
+    // Later, because the focus leaves an element just before that is removed.
+    root.addEventListener("focusout", () => setTimeout(check), listening);
+    const observer = new MutationObserver(check);
+    observer.observe(root, { childList: true, subtree: true });
+    return () => {
+      listening.abort();
+      observer.disconnect();
+    };
+  }, [ref]);
 }

@@ -1,8 +1,8 @@
 import { createContext } from "preact";
 import { useContext } from "preact/hooks";
-import { messageOf } from "../client";
+import { asError } from "../client";
 import type { Host } from "../host";
-import type { Action, View } from "../protocol";
+import type { Action, Row, View } from "../protocol";
 
 const WINDOW = 120;
 
@@ -10,12 +10,10 @@ const WINDOW = 120;
 export class Inspection {
   view?: View;
   /** Why the view cannot be brought up to date. */
-  error?: string;
+  error?: Error;
   /** Why the latest action failed. */
-  refusal?: string;
+  refusal?: Error;
   waiting = false;
-  /** The latest action that the kernel has carried out. */
-  done?: Action;
   private sent: Action[] = [];
   private queued: Action[] = [];
   private stale = false;
@@ -32,6 +30,12 @@ export class Inspection {
     return [...this.sent, ...this.queued].filter(
       (action): action is Extract<Action, { type: T }> => action.type === type,
     );
+  }
+
+  /** Where a layer's switch stands, counting the flips that are on their way. */
+  isIgnored(row: Row): boolean {
+    const flips = this.unconfirmed("ignore").filter(({ layer }) => layer === row.name);
+    return flips.at(-1)?.ignored ?? row.ignored;
   }
 
   act(action: Action): void {
@@ -69,13 +73,12 @@ export class Inspection {
         this.view = await this.host.client.request("view", params);
         if (this.start === start) this.start = this.view.tree?.start ?? 0;
         this.error = undefined;
-        this.done = todo.at(-1) ?? this.done;
       } catch (error) {
         if (todo.length) {
-          this.refusal = messageOf(error);
+          this.refusal = asError(error);
           this.stale = true;
         } else {
-          this.error = messageOf(error);
+          this.error = asError(error);
         }
       }
       this.sent = [];

@@ -34,7 +34,7 @@ export function actionOf(key: string, { index, row, total, page }: Place): Actio
         ? { type: "row", key: row.key, open: false }
         : { type: "parent", key: row.key };
     case " ":
-      return row.kind === "layer" ? flip(row) : activate(row);
+      return row.kind === "layer" ? flip(row, true) : activate(row);
     case "Enter":
       return activate(row);
   }
@@ -45,8 +45,9 @@ export function activate(row: Row): Action {
   return { type: "row", key: row.key, open: row.open === null ? undefined : !row.open };
 }
 
-export function flip(row: Row): Action {
-  return { type: "ignore", layer: row.name ?? "", ignored: !row.ignored };
+/** With `stay`, the cursor stays on the row even if the origin moves. */
+export function flip(row: Row, stay: boolean): Action {
+  return { type: "ignore", layer: row.name ?? "", ignored: !row.ignored, stay };
 }
 
 /** Collects letters typed in quick succession, to go to the row that starts with them. */

@@ -26,7 +26,7 @@ export function Replay({ view, inSight }: Props) {
     );
   }
   if (answer.error && !answer.pending) {
-    return <Failure message={answer.error} retry={answer.retry} />;
+    return <Failure error={answer.error} retry={answer.retry} />;
   }
   const label = view.busy
     ? "This step is replayed when the running cells are done."
@@ -44,7 +44,7 @@ export function OtherSteps({ view, inSight }: Props) {
   const steps = `${unreplayed} more recorded step${unreplayed === 1 ? "" : "s"}`;
   if (!possible) return null;
   if (answer.pending) return <Waiting label={`Checking ${steps}…`} />;
-  if (answer.error) return <span class="tfi-muted">Not checked: {answer.error}</span>;
+  if (answer.error) return <span class="tfi-muted">Not checked: {answer.error.message}</span>;
   return (
     <button class="tfi-link" onClick={() => setAsked(true)}>
       Check {steps} for warnings

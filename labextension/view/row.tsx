@@ -7,8 +7,7 @@ export const ROW_HEIGHT = 25;
 
 export function Row({ row, index, current }: { row: RowData; index: number; current: boolean }) {
   const inspection = useInspection();
-  const flips = inspection.unconfirmed("ignore").filter(({ layer }) => layer === row.name);
-  const ignored = flips.at(-1)?.ignored ?? row.ignored;
+  const ignored = inspection.isIgnored(row);
   const marks = [row.origin && "tfi-origin", row.trail && "tfi-trail", ignored && "tfi-ignored"];
   const { key, open } = row;
   return (
@@ -58,7 +57,7 @@ export function Row({ row, index, current }: { row: RowData; index: number; curr
           title={`Treat the infinities of ${row.name} as intended (Space)`}
           onClick={(event) => {
             event.stopPropagation();
-            inspection.act(flip({ ...row, ignored }));
+            inspection.act(flip({ ...row, ignored }, false));
           }}
         />
       ) : (

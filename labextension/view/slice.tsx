@@ -5,12 +5,13 @@ import type { Slice } from "./values";
 interface Props {
   heatmap: Heatmap;
   tensor: Tensor;
+  pending: boolean;
   onSlice: (slice: Slice) => void;
   goTo: (cell: number[]) => void;
 }
 
 /** The element that the heatmap is at, and the ways to move it. */
-export function SliceControls({ heatmap, tensor, onSlice, goTo }: Props) {
+export function SliceControls({ heatmap, tensor, pending, onSlice, goTo }: Props) {
   const { at, axes, cell, rows, columns, whole, partial } = heatmap;
   const [height = 1, width = 1] = [1, 1, ...axes.map((n) => tensor.shape[n])].slice(-2);
   const pan = (label: string, sign: string, down: number, right: number, possible: boolean) => (
@@ -36,6 +37,7 @@ export function SliceControls({ heatmap, tensor, onSlice, goTo }: Props) {
             key={n}
             axis={n}
             index={index}
+            pending={pending}
             length={tensor.shape[n] ?? 1}
             onChange={(to) =>
               onSlice({ axes, whole, at: at.map((old, m) => (m === n ? to : old)) })
@@ -92,23 +94,30 @@ interface IndexProps {
   axis: number;
   index: number;
   length: number;
+  pending: boolean;
   onChange: (index: number) => void;
 }
 
-/** Moves the heatmap at each keystroke. The text is the user's until they leave the box. */
-function Index({ axis, index, length, onChange }: IndexProps) {
-  const [draft, setDraft] = useState<string>();
+/**
+ * Moves the heatmap at each keystroke, and then shows the index that it really went to. As in
+ * Python, -1 is the last. While the text is no index, the style sheet hides the value.
+ */
+function Index({ axis, index, length, pending, onChange }: IndexProps) {
+  const [draft, setDraft] = useState<{ text: string; valid: boolean }>();
+  if (draft?.valid && !pending) setDraft(undefined);
   return (
     <input
       type="number"
       aria-label={`Index on axis ${axis}`}
+      aria-invalid={draft?.valid === false}
       min={0}
       max={length - 1}
       style={{ "--digits": `${length}`.length }}
-      value={draft ?? index}
-      onInput={({ currentTarget: { value, valueAsNumber } }) => {
-        setDraft(value);
-        if (Number.isInteger(valueAsNumber)) onChange(valueAsNumber);
+      value={draft?.text ?? index}
+      onInput={({ currentTarget: { value, valueAsNumber: typed } }) => {
+        const valid = Number.isInteger(typed);
+        setDraft({ text: value, valid });
+        if (valid) onChange(typed < 0 ? length + typed : typed);
       }}
       onBlur={() => setDraft(undefined)}
     />

@@ -1,3 +1,4 @@
+import { FinalError } from "../client";
 import { useElapsed } from "./hooks";
 
 /** Nothing for a quick answer, then progress, and in the end words that do not spin. */
@@ -15,11 +16,11 @@ export function Waiting({ label }: { label?: string }) {
   );
 }
 
-export function Failure({ message, retry }: { message: string; retry?: () => void }) {
+export function Failure({ error, retry }: { error: Error | string; retry?: () => void }) {
   return (
     <div class="tfi-failure" role="alert">
-      {message}{" "}
-      {retry && (
+      {error instanceof Error ? error.message : error}{" "}
+      {retry && !(error instanceof FinalError) && (
         <button class="tfi-link" onClick={retry}>
           Try again
         </button>

@@ -38,7 +38,7 @@ export function Timeline({ timeline, step }: Props) {
   const figure = useMemo(
     () => () => draw(timeline, last),
     // eslint-disable-next-line react-hooks/exhaustive-deps -- a curve only ever grows
-    [last, timeline.x.length, timeline.y.at(-1), marks[0]?.step],
+    [last, timeline.x.length, timeline.y.at(-1), timeline.call],
   );
   const pickNearest = (x: number) => {
     const [nearest] = [...marks].sort((a, b) => Math.abs(a.number - x) - Math.abs(b.number - x));
@@ -53,7 +53,10 @@ export function Timeline({ timeline, step }: Props) {
         onPick={({ x }) => pickNearest(Number(x))}
       />
       <div class="tfi-marks" style={{ left: `${MARGIN.l}px`, right: `${MARGIN.r}px` }}>
-        <span class="tfi-caption">{timeline.x.length ? "loss by step" : "steps"}</span>
+        <span class="tfi-caption">
+          {timeline.x.length ? "loss by step" : "steps"}
+          {timeline.call && ` of ${timeline.call}`}
+        </span>
         {marks.map((mark) => (
           <button
             key={mark.step}

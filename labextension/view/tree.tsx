@@ -16,6 +16,8 @@ export function Tree({ tree, jumps, filter }: { tree: TreeData; jumps: number; f
   const [scrollTop, setScrollTop] = useState(0);
   const [typeAhead] = useState(() => new TypeAhead());
   const focused = useRef(false);
+  /** Whether a key, and not the pointer, last moved the cursor. */
+  const typed = useRef(false);
   const { total, start } = tree;
 
   const rowAt = (index: number): RowData | undefined =>
@@ -68,17 +70,26 @@ export function Tree({ tree, jumps, filter }: { tree: TreeData; jumps: number; f
     }
   });
 
+  useLayoutEffect(() => {
+    // The tree itself may reach beyond the window.
+    if (focused.current && typed.current) {
+      scroller.current?.querySelector('[tabindex="0"]')?.scrollIntoView({ block: "nearest" });
+    }
+  }, [scroller, cursor]);
+
   const onKeyDown = (event: KeyboardEvent) => {
     const onSwitch =
       (event.target as Element).role === "switch" && [" ", "Enter"].includes(event.key);
     if (event.ctrlKey || event.metaKey || event.altKey || onSwitch) return;
     const index = wanted ?? cursor;
-    const action =
-      actionOf(event.key, { index, row: rowAt(index), total, page }) ?? typeAhead.add(event);
+    const known = rowAt(index);
+    const row = known && { ...known, ignored: inspection.isIgnored(known) };
+    const action = actionOf(event.key, { index, row, total, page }) ?? typeAhead.add(event);
     if (!action) return;
     event.preventDefault();
     event.stopPropagation();
     (event.target as HTMLElement).closest<HTMLElement>('[role="treeitem"]')?.focus();
+    typed.current = true;
     inspection.act(action);
   };
 
@@ -101,6 +112,7 @@ export function Tree({ tree, jumps, filter }: { tree: TreeData; jumps: number; f
           aria-label="Nodes"
           style={{ height: `${Math.max(1, total * ROW_HEIGHT)}px` }}
           onKeyDown={onKeyDown}
+          onPointerDown={() => (typed.current = false)}
           onFocusIn={() => (focused.current = true)}
           // A row that leaves the page takes the focus with it, and that does not count as leaving.
           onFocusOut={({ target }) =>

@@ -65,12 +65,17 @@ export function Values({ tensor, step, active, busy }: Props) {
           <Waiting label={lacking ? recomputing : "Fetching the value…"} />
         </div>
       )}
-      {answer.error && !answer.pending && <Failure message={answer.error} retry={answer.retry} />}
+      {answer.error && !answer.pending && <Failure error={answer.error} retry={answer.retry} />}
       {value?.heatmap === null && <p class="tfi-muted">This tensor is empty.</p>}
       {value?.heatmap && (
         <>
           {value.histogram && <Histogram histogram={value.histogram} />}
-          <Heatmap heatmap={value.heatmap} tensor={value.tensor} onSlice={onSlice} />
+          <Heatmap
+            heatmap={value.heatmap}
+            tensor={value.tensor}
+            pending={answer.pending}
+            onSlice={onSlice}
+          />
         </>
       )}
     </div>

@@ -1,7 +1,8 @@
 import type { ComponentChildren } from "preact";
 import { useState } from "preact/hooks";
-import type { Finding, Verdict as VerdictData } from "../protocol";
+import type { Finding, RestoreTarget, Verdict as VerdictData } from "../protocol";
 import { useInspection } from "./inspection";
+import { Restore } from "./restore";
 import { SourceLink } from "./source";
 
 const MARKS = {
@@ -24,7 +25,9 @@ export function Verdict({ verdict, live, children }: Props) {
   const inspection = useInspection();
   const [chosen, setChosen] = useState<boolean>();
   const [full, setFull] = useState(false);
+  const [lastRestored, setRestored] = useState<RestoreTarget>();
   const { lead, others, restore } = verdict;
+  const restored = lastRestored?.step === restore?.step && lastRestored;
   const layer = lead?.ignorable ? lead.path : null;
   // With no error to read first, a warning is the news.
   const unfolded = chosen ?? (verdict.warned && !lead);
@@ -33,6 +36,7 @@ export function Verdict({ verdict, live, children }: Props) {
       class={`tfi-verdict tfi-${verdict.status} ${lead && !full ? "tfi-brief" : ""}`}
       role="region"
       aria-label="Findings"
+      tabIndex={-1}
     >
       <div class="tfi-title" aria-live="polite">
         <span aria-hidden="true">{MARKS[verdict.status]} </span>
@@ -40,17 +44,14 @@ export function Verdict({ verdict, live, children }: Props) {
         {lead && <Repeats finding={lead} />}
       </div>
       {lead ? <Details finding={lead} live={live} /> : <p>{verdict.watched}</p>}
-      {verdict.outcome && <p class="tfi-muted">{verdict.outcome}</p>}
+      <p class="tfi-muted" role="status">
+        {restored
+          ? `✓ Restored "${restored.model}" to before step ${restored.number}.`
+          : verdict.outcome}
+      </p>
       <div class="tfi-actions">
-        {live && restore !== null && (
-          <button class="tfi-button" onClick={() => inspection.act({ type: "restore" })}>
-            Restore weights from before step {restore}
-          </button>
-        )}
-        {inspection.done?.type === "restore" && (
-          <span class="tfi-muted" role="status">
-            ✓ Restored
-          </span>
+        {live && restore && (
+          <Restore key={restore.step} target={restore} onRestored={() => setRestored(restore)} />
         )}
         {live && layer !== null && (
           <button

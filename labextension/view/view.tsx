@@ -1,10 +1,10 @@
 import { useErrorBoundary, useLayoutEffect, useMemo, useState } from "preact/hooks";
-import { messageOf } from "../client";
+import { asError } from "../client";
 import type { Host } from "../host";
 import type { Verdict as VerdictData, View } from "../protocol";
 import { Depth } from "./depth";
 import { Filter } from "./filter";
-import { useInSight } from "./hooks";
+import { useInSight, useKeptFocus } from "./hooks";
 import { Inspection, InspectionContext } from "./inspection";
 import { OtherSteps, Replay } from "./replay";
 import { Failure, Waiting } from "./status";
@@ -29,6 +29,7 @@ export function Inspector({ host, run, verdict: first }: Props) {
     [host.client, run],
   );
   const [ref, inSight] = useInSight<HTMLDivElement>();
+  useKeptFocus(ref);
   useLayoutEffect(() => {
     inspection.refresh();
     return inspection.host.client.onChange(() => inspection.refresh());
@@ -39,9 +40,9 @@ export function Inspector({ host, run, verdict: first }: Props) {
   const verdict = view?.verdict ?? first;
   return (
     <InspectionContext.Provider value={inspection}>
-      <div ref={ref} class="tfi-view tex2jax_ignore mathjax_ignore">
+      <div ref={ref} class="tfi-view tex2jax_ignore mathjax_ignore" tabIndex={-1}>
         {crash ? (
-          <Failure message={messageOf(crash)} retry={recover} />
+          <Failure error={asError(crash)} retry={recover} />
         ) : (
           <>
             {verdict && (
@@ -49,8 +50,8 @@ export function Inspector({ host, run, verdict: first }: Props) {
                 {view && !error && <OtherSteps view={view} inSight={inSight} />}
               </Verdict>
             )}
-            {error && <Failure message={error} retry={() => inspection.refresh()} />}
-            {refusal && !error && <Failure message={refusal} />}
+            {error && <Failure error={error} retry={() => inspection.refresh()} />}
+            {refusal && !error && <Failure error={refusal} />}
             {view && !error && <Step view={view} inSight={inSight} />}
             {inspection.waiting && (
               <div class={view && !error ? "tfi-corner" : ""}>
@@ -99,7 +100,7 @@ function Step({ view, inSight }: { view: View; inSight: boolean }) {
           </div>
         </>
       ) : (
-        <Replay view={view} inSight={inSight} />
+        <Replay key={view.active} view={view} inSight={inSight} />
       )}
     </>
   );

@@ -8,7 +8,9 @@ import pytest
 import tensorflow as tf
 
 import tfinspect
+from tests import models
 from tfinspect.inspector import protocol, registry
+from tfinspect.inspector.verdict import saved_html
 
 NO_FILTER = {"type": "filter", "text": "", "non_finite": False, "phases": [], "bookkeeping": False}
 
@@ -59,7 +61,7 @@ def test_it_opens_at_the_origin_inside_its_nested_layers(failed):
     assert labels(shown, open=True) == ["Forward", "block", "root"]
     assert labels(shown, origin=True) == [shown["tree"]["cursor_row"]["label"]] == ["Sqrt"]
     assert labels(shown, kind="layer", trail=True) == ["block", "root", "mix", "head"]
-    assert (shown["verdict"]["lead"]["path"], shown["verdict"]["restore"]) == ("net/block/root", 2)
+    assert shown["verdict"]["lead"]["path"] == "net/block/root"
     assert shown["timeline"]["y"][2] is None
     assert [step["number"] for step in shown["timeline"]["steps"] if step["error"]] == [2]
 
@@ -67,6 +69,40 @@ def test_it_opens_at_the_origin_inside_its_nested_layers(failed):
 def test_ignoring_a_layer_dims_its_sublayers(failed):
     shown = view(failed, {"type": "ignore", "layer": "net/block", "ignored": True})
     assert labels(shown, kind="layer", ignored=True) == ["block", "root", "mix"]
+
+
+def test_a_block_is_ignored_again_once_its_layer_is_switched_back_on(failed):
+    def flip(layer, ignored):
+        view(failed, {"type": "ignore", "layer": f"net/{layer}", "ignored": ignored})
+        return failed.ignored
+
+    assert (flip("block/root", True), flip("block/mix", True)) == (("root",), ("root", "mix"))
+    assert flip("block", True) == ("block",)
+    assert flip("block/root", False) == ("mix",)
+    assert flip("block/root", True) == ("block",)
+
+
+@pytest.mark.parametrize(
+    ("text", "error"),
+    [
+        (r"/(.*)*(.*)*(.*)*\1\2\3\d{5}/", "takes too long"),
+        ("/(a{9999}){9999}/", "repeats too much"),
+        ("/(?aL)x/", "Not a valid"),
+    ],
+)
+def test_a_regular_expression_that_cannot_be_used_gets_a_message(failed, text, error):
+    assert error in view(failed, {**NO_FILTER, "text": text})["tree"]["error"]
+
+
+def test_a_step_that_ruins_a_weight_is_not_drawn_as_healthy():
+    model = models.net(optimizer=keras.optimizers.SGD(1e38))
+    x, y = models.data()
+    run = models.watched_fit(model, 100 * x, y, watch={"stop": False, "steps": [1]})
+    shown, depth = view(run), ask("depth", run)["result"]
+    assert [step["error"] for step in shown["timeline"]["steps"][:2]] == [True, True]
+    assert not depth["activations"][0]["bad"]
+    assert depth["ruined"][0]["bad"]
+    assert f"({run.origin.count} times)" in saved_html(shown["verdict"], "name", "note")
 
 
 def test_a_search_unfolds_its_matches_and_clearing_it_folds_them_again(failed):
@@ -121,3 +157,4 @@ def test_a_failed_request_gets_an_error_reply(failed):
     reply, _ = protocol.answer({"ticket": "2", "method": "depth", "params": {"run": "old"}})
     assert reply["ticket"] == "2"
     assert "no longer holds" in reply["error"]
+    assert reply["final"]

@@ -60,7 +60,10 @@ def with_switch(
     """The entries after one layer's switch is flipped. Other layers stay as they are."""
     before, paths = ignored_paths(entries, calls), _paths(calls)
     if ignored:
-        return tuple(entries) if path in before else (*entries, _shortest(path, paths))
+        if path in before:
+            return tuple(entries)
+        covered = {_shortest(other, paths) for other in paths if _is_within(other, path)}
+        return (*(entry for entry in entries if entry not in covered), _shortest(path, paths))
     freed = {other for other in paths if _is_within(other, path) or _is_within(path, other)}
     kept = [entry for entry in entries if freed.isdisjoint(ignored_paths([entry], calls))]
     lost = before - freed - ignored_paths(kept, calls)

@@ -1,9 +1,11 @@
 """The inspector: answers to the view's requests, the inline widget and the sidebar's link."""
 
-from tfinspect.inspector import kernel, link
-from tfinspect.run import Run
+from pathlib import Path
 
-__all__ = ["connect_sidebar", "show"]
+from tfinspect.inspector import kernel, link, registry
+from tfinspect.run import Run, load
+
+__all__ = ["connect_sidebar", "open_file", "show"]
 
 
 def show(run: Run) -> None:
@@ -20,3 +22,9 @@ def show(run: Run) -> None:
 def connect_sidebar() -> None:
     """Let JupyterLab's sidebar find this kernel's runs. Does nothing outside a kernel."""
     link.connect()
+
+
+def open_file(path: str) -> None:
+    """Load a saved run for the tab that a double click opens in JupyterLab."""
+    connect_sidebar()
+    registry.of(load(path)).file = Path(path).resolve()

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from tfinspect.inspector.filter import Filter
 from tfinspect.inspector.inspection import Inspection
-from tfinspect.inspector.kernel import cell_runs_elsewhere
 from tfinspect.inspector.text import Json
 from tfinspect.inspector.verdict import finding_key
 from tfinspect.record import Dump
@@ -76,14 +75,14 @@ def _finding(inspection: Inspection, key: str) -> None:
             inspection.go_to(finding)
 
 
-def _ignore(inspection: Inspection, layer: str, ignored: bool) -> None:
-    inspection.run.set_ignored(layer, ignored)
-
-
-def _restore(inspection: Inspection) -> None:
-    if cell_runs_elsewhere():
-        raise RuntimeError("A cell is running and may be using the model. Restore after it ends.")
-    inspection.run.restore()
+def _ignore(inspection: Inspection, layer: str, ignored: bool, stay: bool = False) -> None:
+    """With `stay`, the cursor does not follow the origin, so that the same key flips it back."""
+    cursor = inspection.tree and inspection.tree.cursor
+    inspection.switches.flip(layer, ignored)
+    if stay and cursor:
+        inspection.catch_up()
+        if inspection.tree:
+            inspection.tree.return_to(cursor)
 
 
 _ACTIONS: dict[str, Callable[..., None]] = {
@@ -95,5 +94,4 @@ _ACTIONS: dict[str, Callable[..., None]] = {
     "step": _step,
     "finding": _finding,
     "ignore": _ignore,
-    "restore": _restore,
 }

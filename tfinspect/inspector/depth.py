@@ -1,18 +1,27 @@
 """The largest activation and gradient of each layer, in order, to show a blow-up at a glance."""
 
+from collections import Counter
 from collections.abc import Callable
 
 from tfinspect.inspector.outline import Item, Outline, is_value
 from tfinspect.inspector.text import Json, badges
-from tfinspect.record import Dump
+from tfinspect.record import Dump, layer_name
 from tfinspect.record.printing import number
 
 
 def depth(outline: Outline, is_ignored: Callable[[str | None], bool]) -> Json:
     layers = [layer for root in outline.roots if root.phase == "forward" for layer in _leaves(root)]
     gradients = [outline.groups.get(("backward", layer.path)) for layer in layers]
+    names = Counter(map(layer_name, outline.step.owner.layers))
+    ruined = {
+        harm.name: outline.trace.dumps[harm.dump]
+        for harm in outline.trace.harms
+        if harm.role == "weight" and harm.dump is not None
+    }
     return {
         "layers": [layer.label for layer in layers],
+        "unique": [layer.path if names[layer.label] > 1 else layer.label for layer in layers],
+        "ruined": [_point(_weights_of(layer, ruined)) for layer in layers],
         "activations": [_point(layer.dumps, is_ignored(layer.path)) for layer in layers],
         "gradients": [_point(_dumps_in(group)) if group else None for group in gradients],
     }
@@ -33,6 +42,12 @@ def _dumps_in(group: Item) -> list[Dump]:
     inside = {dump.index for dump in dumps}
     leaving = [d for d in dumps if not inside.issuperset(trace.consumers.get(d.index, ()))]
     return leaving or dumps
+
+
+def _weights_of(layer: Item, weights: dict[str, Dump]) -> list[Dump]:
+    """Those of the weights that the layer's own ops read."""
+    read = (op.dumps[0].node.variable for op in layer.children if op.kind == "op")
+    return [weights[name] for name in read if name in weights]
 
 
 def _point(dumps: list[Dump], intended: bool = False) -> Json | None:

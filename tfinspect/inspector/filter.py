@@ -1,10 +1,13 @@
 """Which ops the filter box and its chips let through."""
 
-import re
-from collections.abc import Callable
+import math
+import time
 from dataclasses import dataclass
 
 from tfinspect.inspector.outline import Item, Outline
+
+_SECONDS = 0.5
+_MOST_REPEATS = 20_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,18 +34,16 @@ class Matches:
 
 
 def apply(wanted: Filter, outline: Outline, at_fault: set[Item]) -> Matches:
-    error = None
-    try:
-        search = _search(wanted.text.strip())
-    except (re.error, OverflowError, RecursionError) as problem:
-        search, error = None, f"Not a valid regular expression: {problem}."
     ops = outline.ops
     if wanted.phases:
         ops = [op for op in ops if op.phase in wanted.phases]
     if wanted.non_finite:
         ops = [op for op in ops if op.nan or op.inf]
-    if search is not None:
-        ops = [op for op in ops if search(op.words)]
+    text, error = wanted.text.strip(), None
+    if len(text) > 2 and text.startswith("/") and text.endswith("/"):
+        ops, error = _search(text[1:-1], ops)
+    elif text:
+        ops = [op for op in ops if text.lower() in op.words]
     matched = len(ops)
     if not wanted.bookkeeping:
         ops = [op for op in ops if not op.dumps[0].node.bookkeeping or op in at_fault]
@@ -56,8 +57,26 @@ def apply(wanted: Filter, outline: Outline, at_fault: set[Item]) -> Matches:
     return Matches(items, len(ops), matched - len(ops), error)
 
 
-def _search(text: str) -> Callable[[str], object] | None:
-    if len(text) > 2 and text.startswith("/") and text.endswith("/"):
-        return re.compile(text[1:-1], re.IGNORECASE | re.MULTILINE).search
-    lowered = text.lower()
-    return (lambda words: lowered in words) if text else None
+def _search(expression: str, ops: list[Item]) -> tuple[list[Item], str | None]:
+    """The ops that match a regular expression, or all of them and why it could not be used."""
+    import regex  # Unlike `re`, it has a time limit, and lets other threads run.
+
+    # Compiling has no time limit, and writes out each counted repeat.
+    counts = regex.findall(r"\{\s*(\d+)", expression)
+    if math.prod(max(1.0, float(count)) for count in counts) > _MOST_REPEATS:
+        return ops, "This regular expression repeats too much. Use + or * in place of {n}."
+    deadline = time.monotonic() + _SECONDS
+    try:
+        pattern = regex.compile(expression, regex.IGNORECASE | regex.MULTILINE)
+        return [op for op in ops if pattern.search(op.words, timeout=_left(deadline))], None
+    except TimeoutError:
+        return ops, "This regular expression takes too long. Avoid a repeat inside a repeat."
+    except (regex.error, OverflowError, RecursionError, ValueError) as problem:
+        return ops, f"Not a valid regular expression: {problem}."
+
+
+def _left(deadline: float) -> float:
+    seconds = deadline - time.monotonic()
+    if seconds <= 0:
+        raise TimeoutError
+    return seconds

@@ -4,11 +4,14 @@ import threading
 import uuid
 from collections.abc import Hashable
 from dataclasses import replace
+from pathlib import Path
 
+from tfinspect import history
 from tfinspect.inspector.filter import Filter
 from tfinspect.inspector.outline import Outline
+from tfinspect.inspector.switches import Switches
 from tfinspect.inspector.tree import Tree
-from tfinspect.record import Dump, Finding, Step
+from tfinspect.record import Call, Dump, Finding, Step
 from tfinspect.run import Run
 
 
@@ -19,7 +22,10 @@ class Inspection:
         self.run = run
         self.key = uuid.uuid4().hex
         self.lock = threading.RLock()
+        self.file: Path | None = None
+        """The saved run's file, if this kernel was started only to show it."""
         self.filter = Filter()
+        self.switches = Switches(run)
         self.step: Step | None = None
         self.tree: Tree | None = None
         """`None` until the step has been replayed."""
@@ -27,12 +33,21 @@ class Inspection:
         self.jumps = 0
         """Counts the times that the views should scroll to the cursor."""
         self._picked = False
+        self._training: Call | None = None
         self._lead: Finding | None = None
         self._marked: Finding | None = None
 
     @property
     def revision(self) -> Hashable:
-        return self.run.revision, self.edits
+        return self.run.revision, self.edits, history.number_of(self.run)
+
+    @property
+    def call(self) -> Call | None:
+        """The call whose curve is drawn: the running one, unless the user has picked a step."""
+        follows = self.run.source.active and not self._picked
+        if self.step is not None and not follows:
+            return self.step.owner
+        return next(reversed(main_calls(self.run)), None)
 
     def catch_up(self) -> None:
         """Follow the run, which training and code in cells change too. Never replays."""
@@ -40,7 +55,9 @@ class Inspection:
         errors, lead = self.run.known_errors, self.run.lead
         moved = _place(lead) != _place(self._lead)
         self._lead = lead
-        if moved or self.step not in steps:
+        trainings = [call for call in main_calls(self.run) if call.kind in ("fit", "function")]
+        before, self._training = self._training, next(reversed(trainings), None)
+        if moved or self._training is not before or self.step not in steps:
             self._picked, self._marked = False, None
         if not self._picked:
             self.step = lead.recorded if lead and lead.recorded else self._latest(steps)
@@ -87,8 +104,9 @@ class Inspection:
         self._picked = True
 
     def _latest(self, steps: list[Step]) -> Step | None:
-        main = [step for step in steps if not step.owner.validation] or steps
-        ready = [step for step in main if self.run.source.is_replayed(step)]
+        calls = main_calls(self.run)
+        main = [step for step in steps if step.owner in calls] or steps
+        ready = [s for s in main if s.owner is main[-1].owner and self.run.source.is_replayed(s)]
         return next(reversed(ready if ready and self.run.source.active else main), None)
 
     def _build_tree(self) -> None:
@@ -104,6 +122,12 @@ class Inspection:
             if twin and step.symptom is None:
                 self.tree.reveal(twin)
                 self.jumps += 1
+
+
+def main_calls(run: Run) -> list[Call]:
+    """The calls that the user made, as opposed to those made inside a fit."""
+    calls = run.calls
+    return [call for call in calls if not call.validation] or calls
 
 
 def _place(finding: Finding | None) -> tuple[Step | None, Dump | None] | None:

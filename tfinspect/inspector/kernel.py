@@ -10,6 +10,8 @@ from typing import Any
 _lock = threading.Lock()
 _cell: dict[str, Any] | None = None
 """The request that started the running cell."""
+_cell_ids: dict[int | None, str] = {}
+"""The notebook's own id of each cell that has run, by execution count."""
 
 
 def shell() -> Any:
@@ -30,17 +32,26 @@ def track_cells(after_each: Callable[[], None]) -> None:
         if _on_main_thread():
             _cell = shell().kernel.get_parent()
 
-    def end(_: object) -> None:
+    def end(result: Any) -> None:
         global _cell
         if _on_main_thread():
+            if _cell and result and (name := _cell["metadata"].get("cellId")):
+                _cell_ids[result.execution_count] = name
             with _lock:
                 _cell = None
             after_each()
 
     shell().events.register("pre_run_cell", begin)
     shell().events.register("post_run_cell", end)
-    if shell().kernel.get_parent().get("msg_type") == "execute_request":
+    request = shell().kernel.get_parent()
+    # IPython does not tell when a silent request ends.
+    if request.get("msg_type") == "execute_request" and not request["content"].get("silent"):
         begin()
+
+
+def cell_id(execution_count: int | None) -> str | None:
+    """Known if the cell has ended since `track_cells`, and its front end sent an id."""
+    return _cell_ids.get(execution_count)
 
 
 def cell_runs_elsewhere() -> bool:

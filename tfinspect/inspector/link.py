@@ -1,6 +1,7 @@
 """The kernel's end of the link to the JupyterLab extension. `labextension/link.ts` is the other."""
 
 import contextlib
+import itertools
 import threading
 import time
 from collections.abc import Callable, Hashable
@@ -11,7 +12,9 @@ from tfinspect.inspector import kernel, protocol, registry
 from tfinspect.inspector.text import Json
 
 _TARGET = "tfinspect"
+_GREETING = {"event": "connected"}
 _POLL_SECONDS = 0.5
+_POLLS_PER_GREETING = 4
 
 _lock = threading.RLock()
 _listeners: list[Callable[[], None]] = []
@@ -31,8 +34,8 @@ def connect() -> None:
         _listeners.append(lambda: events.send({"event": "changed"}))
     kernel.track_cells(after_each=announce)
     history.listen(lambda run: announce())
-    threading.Thread(target=_poll, name="tfinspect-inspector", daemon=True).start()
-    events.send({"event": "connected"})
+    threading.Thread(target=_poll, args=[events], name="tfinspect-inspector", daemon=True).start()
+    events.send(_GREETING)
 
 
 def listen(listener: Callable[[], None]) -> None:
@@ -46,7 +49,7 @@ def respond(request: Json, send: Callable[[Json, list[bytes]], None]) -> None:
     global _heard
     _heard = True
     send(*protocol.answer(request))
-    if request.get("method") == "replay" or request.get("params", {}).get("todo"):
+    if request.get("method") in ("replay", "restore") or request.get("params", {}).get("todo"):
         announce()
     kernel.stay_busy()
 
@@ -65,19 +68,25 @@ def announce(only_if_heard: bool = False) -> None:
             listener()
 
 
-def _poll() -> None:
-    """Training is never asked to report. With no view open, nothing is sent either."""
-    while True:
+def _poll(events: Any) -> None:
+    """Training is never asked to report. With no view open, no change is announced either."""
+    for count in itertools.count(1):
         time.sleep(_POLL_SECONDS)
         announce(only_if_heard=True)
+        # A page that opens amid a cell has to be told: asking makes the kernel look idle.
+        if count % _POLLS_PER_GREETING == 0 and kernel.cell_runs_elsewhere():
+            with contextlib.suppress(Exception):
+                events.send(_GREETING)
 
 
 def _open(name: str) -> Any:
     """A comm with a fixed id and no `comm_open`, which a reloaded page can find again."""
-    import comm
+    from ipykernel.comm import comm
 
-    opened = comm.create_comm(target_name=_TARGET, comm_id=f"{_TARGET}.{name}", primary=False)
-    comm.get_comm_manager().register_comm(opened)
+    # Colab's ipykernel has only `Comm`, which later releases deprecate.
+    comm_class: Any = getattr(comm, "BaseComm", comm.Comm)
+    opened = comm_class(target_name=_TARGET, comm_id=f"{_TARGET}.{name}", primary=False)
+    kernel.shell().kernel.comm_manager.register_comm(opened)
     return opened
 
 

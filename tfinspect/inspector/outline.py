@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -27,7 +27,8 @@ class Item:
     nan: bool = False
     inf: bool = False
     words: str = ""
-    """What the filter searches: an op's name, type, layer and variable, one to a line."""
+    """What the filter searches, one to a line: an op's name, type, layer and variable, and the
+    classes of the layers around it."""
 
     def lineage(self) -> Iterator[Item]:
         """This item and those around it, innermost first."""
@@ -77,17 +78,18 @@ class Outline:
             op.inf = op.inf or summary.posinf > 0 or summary.neginf > 0
             self.item_of.append(op)
         self.roots = [self.groups[phase, None] for phase in PHASES if (phase, None) in self.groups]
+        flowing = _flowing(self.trace.dumps)
         for root in self.roots:
             _sum_up(root)
+            _put_in_order(root, flowing)
 
     def _add_op(self, dump: Dump) -> Item:
         node = dump.node
         group = self._group(node.phase, node.layer_path)
         label = op_label(dump) + (f":{dump.output_slot}" if dump.output_slot else "")
         op = Item(f"op {dump.index}", "op", label, node.phase, group, node.layer_path)
-        op.words = "\n".join(
-            filter(None, (node.name, node.op_type, node.layer, node.layer_path, node.variable))
-        ).lower()
+        own = (node.name, node.op_type, node.layer, node.layer_path, node.variable)
+        op.words = "\n".join(filter(None, (*own, group.words))).lower()
         group.children.append(op)
         self.ops.append(op)
         return op
@@ -103,6 +105,7 @@ class Outline:
                 parent = self._group(phase, path.rpartition("/")[0] or None)
                 name = layer_name(path) or path
                 group = Item(f"layer {phase} {path}", "layer", name, phase, parent, path)
+                group.words = f"{parent.words}\n{self.step.owner.layers.get(path, '')}".strip()
                 parent.children.append(group)
             self.groups[phase, path] = group
         return group
@@ -114,7 +117,7 @@ def is_value(dump: Dump) -> bool:
 
 
 def _sum_up(group: Item) -> None:
-    """Count a group's ops, and order its rows by when their real work begins."""
+    """Count a group's ops, note its non-finite values, and find its output."""
     latest = []
     for child in group.children:
         if child.kind == "layer":
@@ -128,7 +131,6 @@ def _sum_up(group: Item) -> None:
         group.inf = group.inf or child.inf
         latest += child.dumps[-1:]
     group.dumps = [_output(group, latest)] if latest else []
-    group.children.sort(key=_start)
 
 
 def _output(group: Item, dumps: list[Dump]) -> Dump:
@@ -145,8 +147,27 @@ def _output(group: Item, dumps: list[Dump]) -> Dump:
     return next(filter(leaves, values), values[0])
 
 
-def _start(item: Item) -> int:
+def _flowing(dumps: Sequence[Dump]) -> set[int]:
+    """The indexes of the dumps that follow from the batch or, going backward, from the loss."""
+    flowing: set[int] = set()
+    for dump in dumps:
+        inputs = [index for index in dump.input_indexes if index in flowing]
+        if dump.phase == "backward":
+            flows = dump.layer is None or any(dumps[i].phase == "backward" for i in inputs)
+        else:
+            flows = dump.phase == "input" or bool(inputs)
+        if flows and not dump.node.bookkeeping:
+            flowing.add(dump.index)
+    return flowing
+
+
+def _put_in_order(item: Item, flowing: set[int]) -> tuple[bool, int]:
+    """Sort a group's rows by when the data reaches them, and give the group's own such time.
+
+    A layer's first op will not do: TensorFlow may read its weights long before it is called.
+    """
     if item.kind == "op":
-        return item.dumps[0].index
-    working = (c for c in item.children if c.dumps and not c.dumps[0].node.bookkeeping)
-    return _start(next(working, item.children[0]))
+        return item.dumps[0].index not in flowing, item.dumps[0].index
+    starts = {child: _put_in_order(child, flowing) for child in item.children}
+    item.children.sort(key=lambda child: starts[child][1])
+    return min(starts.values())

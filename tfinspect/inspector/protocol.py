@@ -5,13 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from tfinspect import history, progress
-from tfinspect.inspector import actions, registry
+from tfinspect.inspector import actions, kernel, registry
 from tfinspect.inspector.depth import depth
 from tfinspect.inspector.heatmap import heatmap
+from tfinspect.inspector.inspection import main_calls
 from tfinspect.inspector.text import Json
 from tfinspect.inspector.view import view
 from tfinspect.record import NotKeptError
 from tfinspect.record.histogram import histogram
+from tfinspect.run import Run
 
 STATIC = Path(__file__).parent / "static"
 
@@ -24,7 +26,9 @@ def answer(request: Json) -> tuple[Json, list[bytes]]:
             result = _METHODS[request["method"]](**request["params"])
     except KeyboardInterrupt:
         return {**reply, "error": "Interrupted."}, []
-    except (NotKeptError, registry.GoneError, RuntimeError) as error:
+    except (NotKeptError, registry.GoneError) as error:
+        return {**reply, "error": str(error), "final": True}, []
+    except RuntimeError as error:
         return {**reply, "error": str(error)}, []
     except Exception as error:
         return {**reply, "error": f"{type(error).__name__}: {error}"}, []
@@ -34,16 +38,18 @@ def answer(request: Json) -> tuple[Json, list[bytes]]:
 
 
 def _runs() -> list[Json]:
-    return [
-        {
-            "key": registry.of(run).key,
-            "number": number,
-            "model": next((call.model for call in run.calls), None),
-            "active": run.source.active,
-            "error": bool(run.known_errors),
-        }
-        for number, run in history.recent().items()
-    ]
+    return [_entry(number, run) for number, run in history.recent().items()]
+
+
+def _entry(number: int, run: Run) -> Json:
+    call = next(reversed(main_calls(run)), None)
+    return {
+        "key": registry.of(run).key,
+        "number": number,
+        "call": call and {"kind": call.kind, "model": call.model, "cell": None, "began": None},
+        "active": run.source.active,
+        "error": bool(run.known_errors),
+    }
 
 
 def _view(run: str, todo: list[Json], start: int, count: int, jumps: int | None) -> Json:
@@ -60,6 +66,22 @@ def _replay(run: str, everything: bool) -> None:
     inspection = registry.by_key(run)
     for step in inspection.run.steps if everything else filter(None, [inspection.step]):
         inspection.run.source.trace(step)
+
+
+def _restore(run: str, step: int, confirmed: bool) -> bool:
+    """Whether it was done. Unless `confirmed`, it is not done if that would lose later training."""
+    if kernel.cell_runs_elsewhere():
+        raise RuntimeError("A cell is running and may be using the model. Restore after it ends.")
+    inspection = registry.by_key(run)
+    with inspection.lock:
+        target = inspection.run.restore_target()
+        if target is None or target.order != step:
+            raise RuntimeError("The findings have changed, so nothing was restored.")
+        if not confirmed and inspection.run is not history.last():
+            return False
+        inspection.run.restore(target)
+        inspection.edits += 1
+    return True
 
 
 def _depth(run: str) -> Json | None:
@@ -93,6 +115,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "runs": _runs,
     "view": _view,
     "replay": _replay,
+    "restore": _restore,
     "depth": _depth,
     "values": _values,
     "recompute": _recompute,

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from tfinspect import history
 from tfinspect.inspector import kernel, text
+from tfinspect.inspector.inspection import Inspection
 from tfinspect.inspector.outline import Outline
 from tfinspect.inspector.text import Json
 from tfinspect.inspector.verdict import source
@@ -15,7 +16,8 @@ from tfinspect.run import Run
 _MOST_LINKS = 12
 
 
-def tensor(run: Run, outline: Outline, dump: Dump, trail: frozenset[int]) -> Json:
+def tensor(inspection: Inspection, outline: Outline, dump: Dump, trail: frozenset[int]) -> Json:
+    run = inspection.run
     siblings = outline.item_of[dump.index].dumps
     position = siblings.index(dump)
     # The way to the harm comes first, so that it is never among those left out.
@@ -33,7 +35,7 @@ def tensor(run: Run, outline: Outline, dump: Dump, trail: frozenset[int]) -> Jso
         "inputs": _links(run, dump, dump.inputs, trail),
         "consumers": _links(run, dump, consumers, trail),
         "loop": _loop(siblings, position) if len(siblings) > 1 else None,
-        "python": _expression(run, dump),
+        "python": _expression(inspection, dump),
     }
 
 
@@ -107,18 +109,18 @@ def _loop(dumps: list[Dump], position: int) -> Json:
     }
 
 
-def _expression(run: Run, dump: Dump) -> str | None:
-    """Python that gives the value in the user's namespace, whatever they have imported."""
-    shell = kernel.shell()
-    names = {k: v for k, v in dict(shell.user_ns).items() if k[0] != "_"} if shell else {}
-    package = sys.modules["tfinspect"]
-    module = next((k for k, v in names.items() if v is package), '__import__("tfinspect")')
-    numbers = [number for number, recent in history.recent().items() if recent is run]
-    start = next((name for name, value in names.items() if value is run), None)
-    if start is None and numbers:
-        # Not `last()`, which would quietly mean another run after the next fit.
-        start = f"{module}.history.recent()[{numbers[0]}]"
-    steps = run.steps
-    if start is None or dump.step not in steps:
+def _expression(inspection: Inspection, dump: Dump) -> str | None:
+    """Python that gives the value. It names no variable, and not `last()`: those change meaning."""
+    steps = inspection.run.steps
+    if dump.step not in steps:
         return None
-    return f"{start}.steps[{steps.index(dump.step)}].dumps[{dump.index}].get_tensor()"
+    if inspection.file is not None:
+        run = f"load({str(inspection.file)!r})"
+    elif (place := history.number_of(inspection.run)) is not None:
+        run = f"history.recent()[{place}]"
+    else:
+        run = f"inspector.registry.by_key({inspection.key!r}).run"
+    shell = kernel.shell()
+    imported = shell and shell.user_ns.get("tfinspect") is sys.modules["tfinspect"]
+    package = "tfinspect" if imported else '__import__("tfinspect")'
+    return f"{package}.{run}.steps[{steps.index(dump.step)}].dumps[{dump.index}].get_tensor()"

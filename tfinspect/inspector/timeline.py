@@ -11,15 +11,14 @@ from tfinspect.run import Run
 _BUCKETS = 300
 
 
-def timeline(run: Run, current: Step | None) -> Json | None:
-    """The curve is that of the current step's call, or of the call that is running."""
-    calls = [call for call in run.calls if not call.validation] or run.calls
-    if not calls:
+def timeline(run: Run, call: Call | None) -> Json | None:
+    """One call's curve, and the recorded steps of all calls."""
+    if call is None:
         return None
-    call = calls[-1] if current is None else current.owner
     failed = {error.recorded for error in run.known_errors}
-    names = _call_names(run.calls)
+    names = _call_names([*dict.fromkeys([*run.calls, call])])
     return {
+        "call": names[call].rstrip(",") if len(names) > 1 else None,
         "length": call.step_count,
         **curve(call),
         "steps": [
@@ -27,12 +26,21 @@ def timeline(run: Run, current: Step | None) -> Json | None:
                 "step": step.order,
                 "number": step.number,
                 "label": f"{names.get(step.owner, step.call)} step {step.number}",
-                "error": step in failed,
+                "error": step in failed or _did_harm(step),
                 "plotted": step.owner is call,
             }
             for step in run.steps
         ],
     }
+
+
+def _did_harm(step: Step) -> bool:
+    """A step whose error is counted with an earlier one has no finding, and is still not sound."""
+    if step.symptom is None:
+        return False
+    # A result's infinities may be those of an ignored layer.
+    harms = (h for h in step.symptom.harms if h.nan or h.role not in ("prediction", "output"))
+    return step.symptom.bad_index or any(harms)
 
 
 def _call_names(calls: list[Call]) -> dict[Call, str]:

@@ -82,6 +82,13 @@ class Tree:
             self.fold(group, True)
         return op in self.matches.items
 
+    def return_to(self, group: Item) -> None:
+        """Put the cursor on a layer's row, which may have been that of another step's tree."""
+        if item := self.outline.groups.get((group.phase, group.path)):
+            self.choose(item)
+            for around in list(item.lineage())[1:]:
+                self.fold(around, True)
+
     def position(self) -> int | None:
         """The cursor's row, or that of the group it is folded into."""
         for item in self.cursor.lineage() if self.cursor else ():

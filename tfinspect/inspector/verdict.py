@@ -1,11 +1,14 @@
 """The findings, for the view and as the plain HTML that stays in a saved notebook."""
 
+import linecache
 from collections import Counter
 from html import escape
 
 from tfinspect import diagnose
+from tfinspect.inspector import kernel
 from tfinspect.inspector.text import Json, plural
 from tfinspect.record import Finding, Site
+from tfinspect.record.finding import headline, layer_label
 from tfinspect.run import Run
 
 _MOST_FINDINGS = 50
@@ -45,19 +48,29 @@ def finding_key(finding: Finding) -> str:
 def source(site: Site | None) -> Json | None:
     if site is None:
         return None
-    return {"label": str(site), "text": site.text, "cell": site.cell, "line": site.line}
+    # The cell numbers of a loaded run are those of another kernel, whose files this one lacks.
+    ran_here = site.cell is not None and site.file in linecache.cache
+    return {
+        "label": str(site),
+        "text": site.text,
+        "line": site.line,
+        "cell": site.cell,
+        "ran_here": ran_here,
+        "cell_id": kernel.cell_id(site.cell) if ran_here else None,
+    }
 
 
 def saved_html(described: Json, name: str, note: str) -> str:
     """Inline styles only: JupyterLab strips style sheets from a notebook it does not trust."""
     lead = described["lead"]
     colour = _COLOURS.get(described["status"], "#757575")
-    parts = [f'<div style="font-weight:bold;color:{colour}">{escape(described["title"])}</div>']
+    title = _html_title(lead) if lead else escape(described["title"])
+    parts = [f'<div style="font-weight:bold;color:{colour}">{title}</div>']
     parts += _html_lines(lead) if lead else [_line(described["watched"])]
     parts.append(_line(described["outcome"]))
     if described["others"]:
         others = (
-            f"<div><b>{escape(other['title'])}</b></div>{''.join(_html_lines(other))}"
+            f"<div><b>{_html_title(other)}</b></div>{''.join(_html_lines(other))}"
             for other in described["others"][:10]
         )
         summary = f"<summary>{escape(described['counts'])}</summary>"
@@ -73,7 +86,7 @@ def saved_html(described: Json, name: str, note: str) -> str:
 def _headline(run: Run, lead: Finding | None) -> tuple[str, str]:
     calls = run.calls
     if lead is not None:
-        return "error", lead.title
+        return "error", headline(lead, calls)
     if run.source.active:
         return "running", "Watching: no error so far"
     if not any(call.step_count for call in calls):
@@ -89,10 +102,10 @@ def _describe(finding: Finding, run: Run) -> Json:
     return {
         "key": finding_key(finding),
         "severity": finding.severity,
-        "title": finding.title,
+        "title": headline(finding, run.calls),
         "count": finding.count,
         "op": f"Gradient of {op}" if op and finding.phase == "backward" else op,
-        "layer": finding.layer,
+        "layer": layer_label(finding, run.calls),
         "path": path,
         "source": source(finding.site),
         "message": finding.message,
@@ -102,11 +115,18 @@ def _describe(finding: Finding, run: Run) -> Json:
     }
 
 
-def _restorable(run: Run) -> int | None:
+def _restorable(run: Run) -> Json | None:
     step = run.restore_target()
     if step is None or step.call not in ("fit", "function") or run.source.active:
         return None
-    return step.number if run.source.can_restore(step) else None
+    if not run.source.can_restore(step):
+        return None
+    return {"step": step.order, "number": step.number, "model": step.owner.model}
+
+
+def _html_title(finding: Json) -> str:
+    repeats = f" ({finding['count']} times)" if finding["count"] > 1 else ""
+    return escape(finding["title"] + repeats)
 
 
 def _html_lines(finding: Json) -> list[str]:

@@ -20,7 +20,7 @@ def view(inspection: Inspection, start: int, count: int, jumps: int | None) -> J
     selected = tree and tree.selected
     return {
         "verdict": verdict(run),
-        "timeline": timeline(run, step),
+        "timeline": timeline(run, inspection.call),
         "active": run.source.active,
         "busy": cell_runs_elsewhere(),
         "ignored": run.ignored,
@@ -29,7 +29,7 @@ def view(inspection: Inspection, start: int, count: int, jumps: int | None) -> J
         "filter": asdict(inspection.filter),
         "jumps": inspection.jumps,
         "tree": tree and _rows(inspection, tree, start, count, jumps != inspection.jumps),
-        "tensor": tree and selected and tensor(run, tree.outline, selected, tree.trail),
+        "tensor": tree and selected and tensor(inspection, tree.outline, selected, tree.trail),
     }
 
 
@@ -39,6 +39,8 @@ def _rows(inspection: Inspection, tree: Tree, start: int, count: int, jump: bool
         start = (cursor or 0) - count // 2
     start = max(0, min(start, total - count))
     is_ignored = inspection.run.is_ignored
+    # A chip that is on stays in a step without its phase, so that it can be turned off.
+    chips = {root.phase for root in tree.outline.roots}.union(inspection.filter.phases)
     return {
         "total": total,
         "start": start,
@@ -46,7 +48,7 @@ def _rows(inspection: Inspection, tree: Tree, start: int, count: int, jump: bool
         "cursor": cursor,
         # It holds the keyboard's focus, so it stays in the page when it is scrolled away.
         "cursor_row": None if cursor is None else tree.describe(cursor, cursor + 1, is_ignored)[0],
-        "phases": [{"phase": r.phase, "label": PHASES[r.phase]} for r in tree.outline.roots],
+        "phases": [{"phase": phase, "label": PHASES[phase]} for phase in PHASES if phase in chips],
         "size": len(tree.outline.trace.dumps),
         "matches": tree.matches.count,
         "hidden": tree.matches.hidden,

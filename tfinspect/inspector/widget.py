@@ -5,11 +5,10 @@ import uuid
 
 import anywidget
 import traitlets
-from IPython.display import DisplayHandle, display
+from IPython.display import display
 
 from tfinspect.inspector import link, registry
 from tfinspect.inspector.protocol import STATIC
-from tfinspect.inspector.text import Json
 from tfinspect.inspector.verdict import saved_html, verdict
 from tfinspect.run import Run
 
@@ -47,25 +46,28 @@ class Output:
             model_id=self.name,
         )
         self.widget.on_msg(lambda widget, request, _: link.respond(request, widget.send))
-        view = {"version_major": 2, "version_minor": 0, "model_id": self.widget.model_id}
-        display({"application/vnd.jupyter.widget-view+json": view, "text/plain": ""}, raw=True)
-        self.handle = DisplayHandle()
-        self.handle.display(self._bundle(_SAVED), raw=True)
+        # On Colab, the metadata names the widget manager that can show it.
+        bundle, metadata = self.widget._repr_mimebundle_() or ({}, {})
+        display(bundle | {"text/plain": ""}, metadata=metadata, raw=True)
+        self._display_verdict(_SAVED, update=False)
 
     def refresh(self, run: Run) -> None:
         self.widget.send({"event": "changed"})
         if not run.source.active and (latest := verdict(run)) != self.verdict:
             self.verdict, self.text = latest, repr(run)
             self.widget.verdict = latest
-            self.handle.update(self._bundle(_SAVED), raw=True)
+            self._display_verdict(_SAVED)
 
     def close(self) -> None:
-        self.handle.update(self._bundle(_GONE), raw=True)
+        self._display_verdict(_GONE)
         self.widget.layout.close()
         self.widget.close()
 
-    def _bundle(self, note: str) -> Json:
-        return {"text/html": saved_html(self.verdict, self.name, note), "text/plain": self.text}
+    def _display_verdict(self, note: str, update: bool = True) -> None:
+        bundle = {"text/html": saved_html(self.verdict, self.name, note), "text/plain": self.text}
+        # A reloaded page has forgotten its display ids. `labextension/saved.ts` goes by this mark.
+        mark = {"tfinspect": self.name}
+        display(bundle, raw=True, metadata=mark, display_id=self.name, update=update)
 
 
 def show(run: Run) -> None:

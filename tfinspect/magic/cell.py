@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
-from IPython.core.displayhook import DisplayHook
-
 
 @dataclass(frozen=True)
 class Compiled:
@@ -36,24 +34,39 @@ def compile_code(shell: Any, code: str, *, below_magic: bool) -> Compiled:
     source = "\n" * (line - 1 + below_magic + blank) + shell.transform_cell(code)
     # The cache gives tracebacks, AutoGraph and findings the text and the cell's number.
     file = shell.compile.cache(source, cell)
-    tree = shell.transform_ast(shell.compile.ast_parse(source, filename=file))
+    tree = shell.compile.ast_parse(source, filename=file)
+    silenced = _ends_in_semicolon(tree, source)
+    tree = shell.transform_ast(tree)
     last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
     return Compiled(
         shell.compile(tree, file, "exec"),
         last and shell.compile(ast.Expression(last.value), file, "eval"),
-        bool(DisplayHook.semicolon_at_end_of_expression(source)),
+        silenced,
     )
+
+
+def _ends_in_semicolon(tree: ast.Module, source: str) -> bool:
+    if not tree.body:
+        return False
+    last = tree.body[-1]
+    line = source.encode().splitlines()[(last.end_lineno or 1) - 1]
+    return line[last.end_col_offset :].lstrip().startswith(b";")
 
 
 def _caller(shell: Any) -> tuple[int, int]:
     """The execution count of the cell that holds the magic, and the magic's line in it.
 
-    `shell.execution_count` will not do: IPython's releases differ in when they advance it.
+    From IPython 8 on, releases differ in when they advance `shell.execution_count`, but they
+    know the count of each cell's file. IPython 7 does not, and advances it after the cell.
     """
+    knows_files = hasattr(shell.compile, "format_code_name")
     frame = inspect.currentframe()
     while frame is not None:
-        label = shell.compile.format_code_name(frame.f_code.co_filename)
-        if label and (count := re.search(r"\d+", label[1])):
-            return int(count[0]), frame.f_lineno
+        if knows_files:
+            label = shell.compile.format_code_name(frame.f_code.co_filename)
+            if label and (count := re.search(r"\d+", label[1])):
+                return int(count[0]), frame.f_lineno
+        elif frame.f_globals is shell.user_global_ns:
+            return shell.execution_count, frame.f_lineno
         frame = frame.f_back
     return shell.execution_count, 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.magic import (
@@ -18,10 +18,9 @@ from IPython.core.magic import (
 from tfinspect import history, inspector
 from tfinspect.magic.arguments import Arguments, parse
 from tfinspect.magic.cell import Compiled, compile_code
+from tfinspect.magic.errors import CellErrors
+from tfinspect.run import Run
 from tfinspect.watch import Options
-
-if TYPE_CHECKING:
-    from tfinspect.watch import Standing
 
 
 def load_ipython_extension(shell: Any) -> None:
@@ -40,7 +39,10 @@ def unload_ipython_extension(shell: Any) -> None:
 @magics_class
 class TfinspectMagics(Magics):
     shell: Any
-    _standing: Standing | None = None
+
+    def __init__(self, shell: Any) -> None:
+        super().__init__(shell)
+        self._switched_on: ExitStack | None = None
 
     @no_var_expand
     @needs_local_scope
@@ -70,7 +72,7 @@ class TfinspectMagics(Magics):
         if arguments.on:
             self._switch_on(_options(arguments))
         elif arguments.off:
-            print("tfinspect is off." if self._standing else "tfinspect was not on.")
+            print("tfinspect is off." if self._switched_on else "tfinspect was not on.")
             self.switch_off()
         elif cell is not None or arguments.code:
             code = compile_code(self.shell, cell or arguments.code, below_magic=cell is not None)
@@ -82,42 +84,52 @@ class TfinspectMagics(Magics):
         return None
 
     def switch_off(self) -> None:
-        if self._standing is not None:
-            self.shell.events.unregister("post_run_cell", self._end_cell)
-            standing, self._standing = self._standing, None
-            standing.stop()
+        if self._switched_on is not None:
+            undo, self._switched_on = self._switched_on, None
+            undo.close()
 
     def _switch_on(self, options: Options) -> None:
         self.switch_off()
+        errors = CellErrors()
         with _as_usage_error(RuntimeError):
             from tfinspect.watch import Standing
 
-            standing = Standing(options, inspector.show)
+            standing = Standing(options, lambda run: None if errors.show(run) else print(run))
             standing.start()
-        self._standing = standing
-        self.shell.events.register("post_run_cell", self._end_cell)
-        print("tfinspect is watching every Keras call in this kernel, until %tfinspect --off.")
 
-    def _end_cell(self, result: object) -> None:
-        if self._standing is not None:
-            self._standing.end_cell()
+        def end_cell(result: object) -> None:
+            standing.end_cell()
+            errors.runs.clear()
+
+        self.shell.events.register("post_run_cell", end_cell)
+        undo = self._switched_on = ExitStack()
+        undo.callback(self.shell.events.unregister, "post_run_cell", end_cell)
+        undo.enter_context(history.showing_errors(errors.show))
+        undo.callback(standing.stop)
+        print("tfinspect is watching every Keras call in this kernel, until %tfinspect --off.")
 
     def _watch(self, code: Compiled, options: Options, local_ns: Any) -> Any:
         __tracebackhide__ = True
-        earlier = history.last()
-        watching = ExitStack()
+        watching, errors = ExitStack(), CellErrors()
         with _as_usage_error(RuntimeError):
             from tfinspect.watch import Session
 
             run = watching.enter_context(Session(options, quiet=True))
         try:
-            with watching:
+            with history.showing_errors(errors.take), watching:
                 return code.run(self.shell.user_global_ns, local_ns)
         finally:
-            # A Callback or a watched function in the code is the inner watcher, and has the run.
-            latest = history.last()
-            inner = latest if not run.calls and latest is not earlier else None
-            inspector.show(inner or run)
+            _show_runs(run, errors.runs)
+
+
+def _show_runs(own: Run, faulty: list[Run]) -> None:
+    """A Callback or a watched function in the code is the inner watcher, and has its own run."""
+    inner = faulty or [history.last() or own]
+    shown = [own, *faulty] if own.calls else inner
+    if own not in shown:
+        history.forget(own)
+    for run in dict.fromkeys(shown):
+        inspector.show(run)
 
 
 def _check_form(arguments: Arguments, cell: str | None) -> None:

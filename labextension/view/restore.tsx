@@ -1,0 +1,56 @@
+import { useEffect, useRef, useState } from "preact/hooks";
+import { asError } from "../client";
+import type { RestoreTarget } from "../protocol";
+import { useInspection } from "./inspection";
+import { Failure, Waiting } from "./status";
+
+interface Props {
+  target: RestoreTarget;
+  onRestored: () => void;
+}
+
+/** The Restore button. It asks first if the model has trained since. */
+export function Restore({ target: { step, number, model }, onRestored }: Props) {
+  const inspection = useInspection();
+  const [state, setState] = useState<"waiting" | "asking" | Error>();
+  const keep = useRef<HTMLButtonElement>(null);
+  useEffect(() => keep.current?.focus(), [state]);
+
+  const restore = async (confirmed: boolean) => {
+    if (state === "waiting") return;
+    setState("waiting");
+    try {
+      const { run, host } = inspection;
+      const done = await host.client.request("restore", { run, step, confirmed });
+      setState(done ? undefined : "asking");
+      if (done) onRestored();
+    } catch (error) {
+      setState(asError(error));
+    }
+  };
+
+  if (state === "asking") {
+    return (
+      <div class="tfi-question" role="alertdialog" aria-label="Lose the later training?">
+        <span>
+          "{model}" has trained since. Going back to before step {number} loses that training.
+        </span>
+        <button class="tfi-button" onClick={() => void restore(true)}>
+          Restore anyway
+        </button>
+        <button ref={keep} class="tfi-button" onClick={() => setState(undefined)}>
+          Cancel
+        </button>
+      </div>
+    );
+  }
+  return (
+    <>
+      <button class="tfi-button" onClick={() => void restore(false)}>
+        Restore weights from before step {number} into "{model}"
+      </button>
+      {state === "waiting" && <Waiting />}
+      {state instanceof Error && <Failure error={state} />}
+    </>
+  );
+}
