@@ -85,7 +85,7 @@ def test_a_block_is_ignored_again_once_its_layer_is_switched_back_on(failed):
 @pytest.mark.parametrize(
     ("text", "error"),
     [
-        (r"/(.*)*(.*)*(.*)*\1\2\3\d{5}/", "takes too long"),
+        (r"/(.|..|...|\w)+\d{5}/", "takes too long"),
         ("/(a{9999}){9999}/", "repeats too much"),
         ("/(?aL)x/", "Not a valid"),
     ],
