@@ -3,7 +3,10 @@ import type { Message, Request, Requests } from "./protocol";
 export const GONE = "The kernel has stopped or restarted. Run the cell again to inspect it.";
 
 /** A failure that asking again would not mend. */
-export class FinalError extends Error {}
+export class FinalError extends Error {
+  /** Test for this, not for the class: the widget and the extension each bundle their own. */
+  readonly final = true;
+}
 
 type Buffer = ArrayBuffer | ArrayBufferView;
 

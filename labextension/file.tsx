@@ -137,7 +137,7 @@ function SavedRun({ kernel, name }: { kernel: Kernel.IKernelConnection; name: st
   const client = Link.to(kernel);
   const { value, error, retry } = useAnswer(name, async () => {
     // The kernel starts in the file's folder. A JSON string is a Python string too.
-    const code = `import tfinspect.inspector\ntfinspect.inspector.open_file(${JSON.stringify(name)})`;
+    const code = `from tfinspect.inspector import open_file\nopen_file(${JSON.stringify(name)})`;
     const { content } = await kernel.requestExecute({ code, store_history: false }).done;
     if (content.status === "error") {
       const lacking = content.ename === "ModuleNotFoundError";

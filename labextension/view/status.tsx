@@ -1,4 +1,3 @@
-import { FinalError } from "../client";
 import { useElapsed } from "./hooks";
 
 /** Nothing for a quick answer, then progress, and in the end words that do not spin. */
@@ -20,7 +19,7 @@ export function Failure({ error, retry }: { error: Error | string; retry?: () =>
   return (
     <div class="tfi-failure" role="alert">
       {error instanceof Error ? error.message : error}{" "}
-      {retry && !(error instanceof FinalError) && (
+      {retry && !(error instanceof Error && "final" in error) && (
         <button class="tfi-link" onClick={retry}>
           Try again
         </button>
