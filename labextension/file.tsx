@@ -89,6 +89,8 @@ class ViewerFactory extends ABCWidgetFactory<DocumentWidget<Viewer>> {
   protected createNewWidget(context: DocumentRegistry.Context): DocumentWidget<Viewer> {
     const widget = new DocumentWidget({ content: new Viewer(context), context });
     widget.title.icon = ICON;
+    // Save and Save All do not ask whether a model is read-only, and would end in an error.
+    context.save = () => Promise.resolve();
     return widget;
   }
 }

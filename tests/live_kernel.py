@@ -1,6 +1,9 @@
 """A real Jupyter kernel that runs cells one at a time."""
 
 import ast
+import os
+import subprocess
+import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -8,6 +11,29 @@ import nbformat
 from nbclient import NotebookClient
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
+COLAB_PACKAGES = [
+    "ipykernel==6.17.1",
+    "ipython==7.34.0",
+    "ipywidgets==7.7.1",
+    "jupyter-client==7.4.9",
+    "traitlets==5.7.1",
+    # What those need, and today's releases do not.
+    "backcall==0.2.0",
+    "decorator==4.4.2",
+    "entrypoints==0.4",
+    "ipython-genutils==0.2.0",
+    "nest-asyncio==1.6.0",
+    "pickleshare==0.7.5",
+]
+
+
+def colab_environment(folder):
+    """Variables that make a kernel run on Colab's old releases, which are installed in `folder`."""
+    options = ["--quiet", "--no-deps", "--python", sys.executable, "--target", folder]
+    uv = os.environ.get("UV", "uv")
+    subprocess.run([uv, "pip", "install", *options, *COLAB_PACKAGES], check=True)
+    path = filter(None, [str(folder), os.environ.get("PYTHONPATH")])
+    return {"PYTHONPATH": os.pathsep.join(path)}
 
 
 @dataclass
@@ -60,7 +86,7 @@ class Kernel:
 
 
 @contextmanager
-def live_kernel(folder):
+def live_kernel(folder, **environment):
     client = NotebookClient(
         nbformat.v4.new_notebook(),
         kernel_name="python3",
@@ -69,5 +95,5 @@ def live_kernel(folder):
         resources={"metadata": {"path": str(folder)}},
     )
     client.reset_execution_trackers()
-    with client.setup_kernel():
+    with client.setup_kernel(env=os.environ | environment):
         yield Kernel(client)

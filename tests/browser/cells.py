@@ -53,6 +53,22 @@ model = build()
 history = model.fit([x, keep], y, shuffle=False, verbose=0)
 """
 
+ROOT = """
+class Root(layers.Layer):
+    def call(self, x):
+        return tf.sqrt(x)
+"""
+
+# TensorFlow reads the last layer's weights before the LSTM has run.
+HEALTHY = """
+%%tfinspect
+first = keras.Sequential([layers.Dense(4, kernel_initializer="ones", name="dense")], name="first")
+rest = [layers.LSTM(4), layers.Activation("softplus", name="soft"), layers.Dense(1, name="dense")]
+stack = keras.Sequential([keras.Input((5, 4)), first, *rest], name="stack")
+stack.compile("sgd", "mse")
+history = stack.fit(100 * x[:8], y[:8], validation_data=(x[:8], y[:8]), verbose=0)
+"""
+
 LOOP = """
 %%tfinspect
 class Balance(layers.Layer):

@@ -34,7 +34,7 @@ SERVER_FLAGS = [
     "--LabApp.extension_manager=readonly",
     "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
 ]
-KERNEL = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
+BUSY = "jupyterapp.shell.currentWidget.sessionContext.session.kernel.status === 'busy'"
 
 expect.set_options(timeout=PATIENCE / 3)
 
@@ -44,6 +44,14 @@ class Server:
     url: str
     token: str
     folder: Path
+
+    def add_kernel(self, name, environment):
+        """Offer a further kernel: this Python, with other environment variables."""
+        place = self.folder.parent / "jupyter_data_dir/kernels" / name
+        place.mkdir(parents=True)
+        command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        spec = {"argv": command, "display_name": name, "language": "python", "env": environment}
+        (place / "kernel.json").write_text(json.dumps(spec))
 
 
 @contextmanager
@@ -113,9 +121,9 @@ class Lab:
         page.on("pageerror", lambda error: self.errors.append(error.stack))
         page.on("dialog", lambda dialog: dialog.accept())
 
-    def start(self, name, app="lab"):
+    def start(self, name, app="lab", kernel="python3"):
         """Load the page with a new notebook."""
-        self._write(name)
+        self._write(name, kernel)
         route = f"lab/workspaces/{secrets.token_hex(4)}/tree" if app == "lab" else "notebooks"
         self.page.goto(f"{self.server.url}{route}/{name}?token={self.server.token}")
         self.wait_for_notebook(name)
@@ -178,6 +186,23 @@ class Lab:
         assert result["status"] == "ok", result
         return result["data"]["text/plain"]
 
+    def edit_cell(self, index, source, run=False):
+        self.page.evaluate(
+            """([index, source]) => {
+                const notebook = jupyterapp.shell.currentWidget.content;
+                notebook.activeCellIndex = index;
+                notebook.activeCell.model.sharedModel.setSource(source);
+            }""",
+            [index, source.strip()],
+        )
+        if run:
+            self.command("notebook:run-cell")
+
+    def reload(self, name):
+        self.save()
+        self.page.reload()
+        self.wait_for_notebook(name)
+
     def delete_cells_after(self, count):
         self.page.evaluate(
             """count => {
@@ -217,11 +242,14 @@ class Lab:
             self.page.wait_for_timeout(1500)
             target.screenshot(path=Path(folder) / f"{name}.png")
 
-    def _write(self, name):
+    def _write(self, name, kernel="python3"):
         path = self.server.folder / name
         if not path.exists():
             cells = [nbformat.v4.new_markdown_cell(f"# {path.stem}")]
-            nbformat.write(nbformat.v4.new_notebook(metadata=KERNEL, cells=cells), path)
+            metadata = {
+                "kernelspec": {"name": kernel, "display_name": kernel, "language": "python"}
+            }
+            nbformat.write(nbformat.v4.new_notebook(metadata=metadata, cells=cells), path)
 
 
 def findings(view):

@@ -58,6 +58,11 @@ def test_filters(view):
     expect(row(view, "hide_padding")).to_have_count(0)
     search(view).fill("/(/")
     expect(view.get_by_role("alert")).to_contain_text("Not a valid regular expression")
+    search(view).fill(r"/(.|..|...|\w)+\d{5}/")
+    expect(view.get_by_role("alert")).to_contain_text("takes too long")
+    search(view).fill("HidePadding")
+    expect(row(view, "SelectV2")).to_be_visible()
+    expect(row(view, "attend")).to_have_count(0)
     search(view).fill("no such node")
     expect(view).to_contain_text("No node matches")
 
@@ -72,7 +77,7 @@ def test_filters(view):
     expect(view.locator('[aria-level="1"] .tfi-label')).to_have_text(["Loss"])
 
 
-def test_the_heatmap_opens_at_the_first_bad_element(view):
+def test_the_heatmap_opens_at_the_first_bad_element(lab, view):
     switch(view, "hide_padding").click()
     expect(tensor(view)).to_contain_text("Softmax")
     first, last = (tensor(view).get_by_label(f"Index on axis {axis}") for axis in (0, 2))
@@ -81,6 +86,15 @@ def test_the_heatmap_opens_at_the_first_bad_element(view):
     expect(numbers).to_have_text(["NaN"] * 25)
     tensor(view).get_by_role("button", name="Next bad element").click()
     expect(last).to_have_value("1")
+
+    for typed, shown in [("99", "31"), ("-2", "30"), ("-99", "0")]:
+        first.fill(typed)
+        expect(first).to_have_value(shown)
+        value = lab.evaluate(f"float(tfinspect.last().origin.dump.get_tensor()[{shown}, 0, 1])")
+        output = tensor(view).get_by_label("Value of the element")
+        assert float(output.inner_text()) == pytest.approx(float(value))
+    first.fill("1.5")
+    expect(output).to_be_hidden()
 
     first.fill("4")
     expect(numbers).to_have_text([re.compile(r"^\d")] * 25)
@@ -108,6 +122,58 @@ def test_links_lead_to_the_harm_to_the_source_and_to_python(lab, view):
     lab.page.wait_for_function("getSelection().toString() === 'weights = tf.nn.softmax(scores)'")
 
 
+def test_copied_python_keeps_to_its_run_when_a_name_is_assigned_anew(lab, view):
+    lab.run("run = tfinspect.last()")
+    switch(view, "hide_padding").click()
+    expect(tensor(view)).to_contain_text("Softmax")
+    lab.run("with tfinspect.capture() as run:\n    model.predict([x[:2], keep[:2]], verbose=0)")
+    tensor(view).get_by_role("button", name="Copy as Python").click()
+    expect(tensor(view)).to_contain_text("Copied")
+    copied = lab.page.evaluate("navigator.clipboard.readText()")
+    assert lab.evaluate(f"int(np.isnan({copied}).sum())") == "25"
+
+
+def test_a_source_link_tells_its_cell_from_one_with_the_same_line(notebook):
+    lab, active = notebook, "jupyterapp.shell.currentWidget.content.activeCellIndex"
+    lab.delete_cells_after(3)
+    lab.run(cells.ROOT.replace("Root", "Twin"))
+    lab.run(cells.ROOT)
+    lab.run("%tfinspect _ = keras.Sequential([Root()]).predict(-np.ones((2, 2)), verbose=0)")
+    link = findings(lab.inline).get_by_role("button", name="line 3")
+    lab.edit_cell(4, f"# Moved down.\n{cells.ROOT.strip()}", run=True)
+    link.click()
+    lab.page.wait_for_function("getSelection().toString() === 'return tf.sqrt(x)'")
+    assert lab.page.evaluate(active) == 4
+
+    lab.edit_cell(4, cells.ROOT.replace("sqrt", "abs"), run=True)
+    link.click()
+    expect(findings(lab.inline)).to_contain_text("no longer in this notebook")
+
+
+def test_a_healthy_step_has_no_dead_chip_and_no_dead_point(notebook):
+    notebook.run(cells.HEALTHY)
+    view = notebook.inline
+    view.scroll_into_view_if_needed()
+    points = view.locator(".tfi-depth .scatterlayer .point")
+    expect(points).to_have_count(8)
+    ticks = view.locator(".tfi-depth .xtick")
+    expect(ticks).to_have_text(["dense", "lstm_cell", "soft", "dense"])
+    row(view, "Inputs").click()
+    view.get_by_role("treeitem").filter(has_text="8×5×4 f32").first.click()
+    top = min(points.all(), key=lambda point: point.bounding_box()["y"])
+    top.hover(force=True)
+    expect(view.locator(".tfi-depth .hovertext")).to_contain_text("stack/first/dense, activation")
+    top.click(force=True)
+    expect(selected(view)).to_contain_text("BiasAdd")
+
+    chip = view.get_by_role("button", name="Backward", exact=True)
+    chip.click()
+    view.get_by_label("Recorded step").select_option(label="validation step 0")
+    expect(view).to_contain_text("No node matches")
+    chip.click()
+    expect(row(view, "Forward")).to_be_visible()
+
+
 def test_the_timeline_picks_a_step_and_weights_are_restored(lab, view):
     view.get_by_role("button", name="Show fit step 0", exact=True).click()
     expect(view.get_by_label("Recorded step").locator(":checked")).to_have_text("fit step 0")
@@ -119,7 +185,8 @@ def test_the_timeline_picks_a_step_and_weights_are_restored(lab, view):
 
     lab.evaluate("model.weights[0].assign(model.weights[0] * np.nan)")
     findings(view).get_by_role("button", name="Restore weights from before step 212").click()
-    expect(findings(view)).to_contain_text("Restored")
+    expect(findings(view)).to_contain_text('Restored "net"')
+    expect(findings(view)).not_to_contain_text("The weights are back")
     assert lab.evaluate("bool(np.isfinite(model.weights[0]).all())") == "True"
 
 
@@ -148,6 +215,30 @@ def test_the_keyboard_follows_the_tree_pattern(lab, view):
     row(view, "hide_padding").click()
     lab.page.keyboard.press("Space")
     expect(origin(view)).to_contain_text("Softmax")
+    expect(row(view, "hide_padding")).to_be_focused()
+    for _ in range(3):  # Faster than the kernel answers.
+        lab.page.keyboard.press("Space")
+    expect(findings(view)).to_contain_text("SelectV2 in layer hide_padding")
+    expect(switch(view, "hide_padding")).not_to_be_checked()
+
+
+def test_the_focus_stays_in_sight_and_outlives_its_button(lab, view):
+    findings(view).get_by_role("button", name="Ignore layer hide_padding").press("Enter")
+    expect(origin(view)).to_contain_text("Softmax")
+    findings(view).get_by_role("button", name="Ignore layer attend").press("Enter")
+    expect(findings(view)).to_be_focused()
+
+    search(view).fill("a")
+    expect(view.get_by_text("matches")).to_be_visible()
+    lab.page.set_viewport_size({"width": 1400, "height": 400})
+    try:
+        selected(view).click()
+        for key, first in [("Home", 1), ("End", 0), ("Home", 1)]:
+            lab.page.keyboard.press(key)
+            expect(selected(view).filter(has_text="Inputs")).to_have_count(first)
+            expect(selected(view)).to_be_in_viewport(ratio=0.9)
+    finally:
+        lab.page.set_viewport_size({"width": 1400, "height": 1100})
 
 
 def test_axe_finds_nothing_serious_in_either_theme(lab, view):

@@ -4,9 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.browser import cells
-from tests.browser.lab import bars, findings, origin, row, search, selected, switch, tensor
-
-BUSY = "jupyterapp.shell.currentWidget.sessionContext.session.kernel.status === 'busy'"
+from tests.browser.lab import BUSY, bars, findings, origin, row, search, selected, switch, tensor
 
 
 @pytest.fixture(scope="module")
@@ -58,9 +56,7 @@ def test_it_survives_a_reload_and_makes_no_second_subshell(failed):
     expect(origin(lab.sidebar)).to_contain_text("Softmax")
     subshells = "get_ipython().kernel.shell_channel_thread.manager.list_subshell()"
     before = lab.evaluate(subshells)
-    lab.save()
-    lab.page.reload()
-    lab.wait_for_notebook("sidebar.ipynb")
+    lab.reload("sidebar.ipynb")
     lab.show_sidebar()
     expect(origin(lab.sidebar)).to_contain_text("Softmax")
     lab.command("notebook:move-cursor-down")

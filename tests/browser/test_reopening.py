@@ -1,0 +1,123 @@
+"""Notebooks and runs that are reloaded, copied, restarted or opened from a file.
+
+The run is a saved one, so these kernels start without TensorFlow.
+"""
+
+import shutil
+
+import keras
+import nbformat
+import pytest
+from playwright.sync_api import expect
+
+from tests import models
+from tests.browser.lab import BUSY, bars, findings, origin, switch, tensor, visit
+
+LOAD = "import tfinspect\ntfinspect.load('nan.tfinspect')"
+WAIT = "import pathlib, time\nwhile not pathlib.Path('{0}').exists(): time.sleep(0.05)"
+
+
+@pytest.fixture(scope="module")
+def saved(server):
+    x, y = models.data()
+    x[9, 0] = 0
+    twice = models.Apply(lambda x: x - x, name="twice")
+    model = models.net(models.Apply(keras.ops.log, name="log"), twice)
+    models.watched_fit(model, x, y).save(server.folder / "nan.tfinspect")
+    return server.folder / "nan.tfinspect"
+
+
+@pytest.fixture
+def lab(browser, server, saved):
+    with visit(browser, server) as visiting:
+        yield visiting
+
+
+def test_a_switch_after_a_reload_reaches_the_saved_verdict_and_copies_show_it_alone(lab):
+    lab.start("original.ipynb")
+    lab.run(LOAD)
+    expect(origin(lab.inline)).to_contain_text("Log")
+    lab.reload("original.ipynb")
+    lab.show_sidebar()
+    switch(lab.sidebar, "log").click()
+    expect(lab.notebook.locator(".tfinspect-saved")).to_contain_text('Sub in layer "twice"')
+    lab.save()
+    path = lab.server.folder / "original.ipynb"
+    verdict = nbformat.read(path, 4).cells[-1].outputs[-1].data
+    assert 'Sub in layer "twice"' in verdict["text/plain"]
+
+    lab.run(LOAD)
+    expect(origin(lab.inline)).to_be_visible()
+    lab.save()
+    shutil.copy(path, path.with_name("copy.ipynb"))
+    lab.command("docmanager:open", path="copy.ipynb", options={"mode": "split-right"})
+    lab.wait_for_notebook("copy.ipynb")
+    original, copy = lab.notebook.first, lab.notebook.last
+    expect(copy.locator(".tfinspect-saved").last).to_be_visible()
+    expect(original.locator(".tfinspect-saved").last).to_be_hidden()
+
+    shutil.copy(path, path.with_name("unrun.ipynb"))
+    no_kernel = {"shouldStart": False, "shouldReuse": False}
+    lab.command("docmanager:open", path="unrun.ipynb", kernelPreference=no_kernel)
+    loading = lab.notebook.last.get_by_text("Loading widget").last
+    expect(loading).to_be_attached()
+    expect(loading).to_be_hidden()
+    expect(lab.notebook.last.locator(".tfinspect-saved").last).to_be_visible()
+
+
+def test_the_sidebar_leaves_a_busy_kernel_busy_and_finds_its_runs_after_a_reload(lab):
+    lab.start("busy.ipynb")
+    lab.run(WAIT.format("first"), wait=False)
+    lab.page.wait_for_function(BUSY)
+    lab.show_sidebar()
+    expect(lab.sidebar).to_contain_text("no runs yet")
+    assert lab.page.evaluate(BUSY)
+    (lab.server.folder / "first").touch()
+
+    lab.run(LOAD)
+    lab.run(WAIT.format("second"), wait=False)
+    lab.page.wait_for_function(BUSY)
+    lab.reload("busy.ipynb")
+    lab.show_sidebar()
+    expect(origin(lab.sidebar)).to_contain_text("Log")
+    lab.page.wait_for_function(BUSY)
+    expect(findings(lab.notebook).last).to_be_visible()
+    expect(lab.notebook.get_by_text("Loading widget")).to_be_hidden()
+    (lab.server.folder / "second").touch()
+
+
+def test_a_restart_from_elsewhere_leaves_the_view_working(lab):
+    lab.start("restarted.ipynb")
+    lab.show_sidebar()
+    lab.run(LOAD)
+    switch(lab.sidebar, "log").click()
+    expect(origin(lab.inline)).to_contain_text("Sub")
+    kernel = lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.session.kernel.id")
+    url = f"{lab.server.url}api/kernels/{kernel}/restart"
+    assert lab.page.request.post(url, params={"token": lab.server.token}).ok
+    lab.run("pass")
+    expect(lab.inline.get_by_role("alert")).to_contain_text("stopped or restarted")
+    expect(lab.inline.get_by_role("button", name="Try again")).to_have_count(0)
+    lab.run(LOAD)
+    expect(origin(lab.sidebar)).to_contain_text("Log")
+    expect(origin(lab.inline)).to_contain_text("Log")
+
+
+def test_a_double_click_opens_a_saved_run_and_never_writes_to_it(lab, saved):
+    before = saved.read_bytes()
+    (saved.parent / "broken.tfinspect").write_bytes(before[:100])
+    lab.start("beside.ipynb")
+    lab.page.evaluate("jupyterapp.shell.expandLeft()")
+    tab = lab.page.locator(".jp-Document:not(.lm-mod-hidden) .tfinspect")
+    lab.page.locator(".jp-DirListing-item", has_text="broken.tfinspect").dblclick()
+    expect(tab.get_by_role("alert")).to_contain_text("broken.tfinspect")
+
+    lab.page.locator(".jp-DirListing-item", has_text="nan.tfinspect").dblclick()
+    switch(tab, "log").click()
+    expect(origin(tab)).to_contain_text("Sub")
+    expect(bars(tab).first).to_be_attached()
+    copy = tensor(tab).get_by_role("button", name="Copy as Python")
+    assert eval(copy.get_attribute("title"), {}).shape == (8, 4)
+    lab.command("docmanager:save-all")
+    expect(lab.page.locator(".jp-Dialog")).to_have_count(0)
+    assert saved.read_bytes() == before
