@@ -1,8 +1,8 @@
-"""Every form of the magic, in a real kernel."""
+"""Every form of the magic, in a real kernel of today and in one as old as Colab's."""
 
 import pytest
 
-from tests.live_kernel import live_kernel
+from tests.live_kernel import colab_environment, live_kernel
 
 SLOW_TO_IMPORT = ("tensorflow", "keras", "ml_dtypes", "pandas", "ipywidgets")
 SET_UP = """
@@ -27,10 +27,13 @@ bad[5, 1] = -1
 """
 
 
-@pytest.fixture(scope="module")
-def started(tmp_path_factory):
-    with live_kernel(tmp_path_factory.mktemp("magic")) as kernel:
-        kernel.run("%load_ext tfinspect\nimport sys")
+@pytest.fixture(scope="module", params=["current", "colab"])
+def started(request, tmp_path_factory):
+    old = request.param == "colab"
+    environment = colab_environment(tmp_path_factory.mktemp("packages")) if old else {}
+    with live_kernel(tmp_path_factory.mktemp("magic"), **environment) as kernel:
+        kernel.run("%load_ext tfinspect\nimport sys, IPython")
+        assert kernel.evaluate("IPython.__version__ == '7.34.0'") == old
         imported = kernel.evaluate(f"[name for name in {SLOW_TO_IMPORT} if name in sys.modules]")
         greeting = kernel.run("%tfinspect").text
         kernel.run(SET_UP)

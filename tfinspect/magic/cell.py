@@ -56,17 +56,12 @@ def _ends_in_semicolon(tree: ast.Module, source: str) -> bool:
 def _caller(shell: Any) -> tuple[int, int]:
     """The execution count of the cell that holds the magic, and the magic's line in it.
 
-    From IPython 8 on, releases differ in when they advance `shell.execution_count`, but they
-    know the count of each cell's file. IPython 7 does not, and advances it after the cell.
+    `shell.execution_count` will not do: IPython's releases differ in when they advance it.
     """
-    knows_files = hasattr(shell.compile, "format_code_name")
     frame = inspect.currentframe()
     while frame is not None:
-        if knows_files:
-            label = shell.compile.format_code_name(frame.f_code.co_filename)
-            if label and (count := re.search(r"\d+", label[1])):
-                return int(count[0]), frame.f_lineno
-        elif frame.f_globals is shell.user_global_ns:
-            return shell.execution_count, frame.f_lineno
+        label = shell.compile.format_code_name(frame.f_code.co_filename)
+        if label and (count := re.search(r"\d+", label[1])):
+            return int(count[0]), frame.f_lineno
         frame = frame.f_back
     return shell.execution_count, 1

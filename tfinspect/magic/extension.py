@@ -18,6 +18,7 @@ from IPython.core.magic import (
 from tfinspect import history, inspector
 from tfinspect.magic.arguments import Arguments, parse
 from tfinspect.magic.cell import Compiled, compile_code
+from tfinspect.magic.cell_numbers import keep_cell_numbers
 from tfinspect.magic.errors import CellErrors
 from tfinspect.run import Run
 from tfinspect.watch import Options
@@ -26,6 +27,7 @@ from tfinspect.watch import Options
 def load_ipython_extension(shell: Any) -> None:
     """What `%load_ext tfinspect` calls."""
     unload_ipython_extension(shell)
+    keep_cell_numbers(shell)
     shell.register_magics(TfinspectMagics)
     inspector.connect_sidebar()
 
