@@ -25,6 +25,8 @@ from tfinspect.record import (
     summarise,
 )
 
+st.register_type_strategy(int, st.integers(0, 2**63 - 1))
+
 DTYPES = [
     *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
     *("bool", "float16", "float32", "float64", "complex64", "complex128"),
@@ -99,7 +101,7 @@ batches = st.recursive(
     tensors(),
     lambda parts: (
         st.lists(parts | st.none(), max_size=3).flatmap(lambda p: st.sampled_from([p, tuple(p)]))
-        | st.dictionaries(st.text(max_size=3) | st.integers(), parts, max_size=2)
+        | st.dictionaries(st.text(max_size=3) | st.integers(-9, 9), parts, max_size=2)
     ),
     max_leaves=4,
 )
@@ -110,6 +112,10 @@ def records(kind, **fixed):
     hints = get_type_hints(kind, localns={"array": list})
     drawn = {name: st.from_type(hint) for name, hint in hints.items() if name not in fixed}
     return st.builds(kind, **drawn, **fixed)
+
+
+op_types = st.sampled_from(["Log", "MatMul"])
+nodes = records(Node, op_type=op_types, forward_op=st.none() | op_types)
 
 
 @st.composite
@@ -124,12 +130,12 @@ def sources(draw):
             draw(st.lists(tensors(), min_size=1, max_size=4)),
             call=draw(st.sampled_from(calls)),
             batch=draw(batches),
-            number=draw(st.integers(0)),
-            epoch=draw(st.none() | st.integers(1)),
+            number=draw(st.from_type(int)),
+            epoch=draw(st.from_type(int | None)),
             symptom=draw(st.none() | records(Symptom)),
         )
         dumps = tuple(
-            dataclasses.replace(dump, node=draw(records(Node)), iterations=(dump.index, 2))
+            dataclasses.replace(dump, node=draw(nodes), iterations=(dump.index, 2))
             for dump in step.dumps
         )
         index = st.integers(0, len(dumps) - 1)

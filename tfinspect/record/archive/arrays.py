@@ -2,18 +2,19 @@
 
 import hashlib
 import io
-import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
+from zipfile import ZipFile
 
 import numpy as np
 
-from tfinspect.record.archive import codec
-from tfinspect.record.archive.container import Container
-from tfinspect.record.step import NotKeptError
-from tfinspect.record.summary import Array
+from tfinspect.record import Array, NotKeptError
+from tfinspect.record.archive.container import Reader, write
+
+_MEMBER = "arrays/{}.npy"
+_BYTES_PER_STRING = 56
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,8 +28,19 @@ class Stored:
     """For strings: each one's length, in the array's shape. `data` holds their bytes in a row."""
 
 
+@dataclass(frozen=True, slots=True)
+class Nest:
+    """A batch, or a part of one. The field that is set says what kind it is."""
+
+    array: Stored | None = None
+    tuple: Sequence["Nest | None"] | None = None
+    list: Sequence["Nest | None"] | None = None
+    keys: Sequence[int | str] | None = None
+    dict: Sequence["Nest | None"] | None = None
+
+
 @cache
-def _extended() -> dict[str, np.dtype[Any]]:
+def extended_dtypes() -> dict[str, np.dtype[Any]]:
     """The dtypes that `.npy` forgets, such as bfloat16. Their bits are stored as integers."""
     import ml_dtypes  # It takes over a second to import.
 
@@ -36,25 +48,16 @@ def _extended() -> dict[str, np.dtype[Any]]:
     return {kind.__name__: np.dtype(kind) for kind in kinds if issubclass(kind, np.generic)}
 
 
-@cache
-def item_size(dtype: str) -> int | None:
-    """The bytes in one element, or `None` where that depends on the value."""
-    try:
-        return np.dtype(_extended().get(dtype, dtype)).itemsize or None
-    except TypeError:
-        return None
-
-
 class ArrayWriter:
     """Writes equal arrays once: a step holds many copies of constants and weights."""
 
-    def __init__(self, container: Container) -> None:
-        self._container = container
-        self._numbers: dict[bytes, int] = {}
+    def __init__(self, archive: ZipFile) -> None:
+        self._archive = archive
+        self._numbers: dict[object, int] = {}
 
     def add(self, array: Array) -> Stored:
         """Raises `NotKeptError` for objects other than strings, which would take pickle."""
-        if array.dtype.name in _extended():
+        if array.dtype.name in extended_dtypes():
             return Stored(self._write(array.view(f"u{array.itemsize}")), dtype=array.dtype.name)
         if not array.dtype.hasobject:
             return Stored(self._write(array))
@@ -65,88 +68,70 @@ class ArrayWriter:
         data = np.frombuffer(b"".join(strings), np.uint8)
         return Stored(self._write(data), lengths=self._write(lengths))
 
-    def add_nest(self, nest: Any) -> Any:
-        """The nest as JSON, in which each container says what kind it is."""
-        if nest is None:
-            return None
+    def add_nest(self, nest: Any) -> Nest | None:
         if isinstance(nest, Mapping):
             keys = [key if isinstance(key, int) else str(key) for key in nest]
-            return {"keys": keys, "dict": [self.add_nest(part) for part in nest.values()]}
+            return Nest(keys=keys, dict=[self.add_nest(part) for part in nest.values()])
         if isinstance(nest, tuple | list):
-            kind = "tuple" if isinstance(nest, tuple) else "list"
-            return {kind: [self.add_nest(part) for part in nest]}
-        return {"array": codec.encode(self.add(np.asarray(nest)))}
+            parts = [self.add_nest(part) for part in nest]
+            return Nest(tuple=parts) if isinstance(nest, tuple) else Nest(list=parts)
+        return None if nest is None else Nest(self.add(np.asarray(nest)))
 
     def _write(self, array: Array) -> int:
-        buffer = io.BytesIO()
-        np.save(buffer, np.asarray(array, order="C"), allow_pickle=False)
-        data = buffer.getvalue()
-        digest = hashlib.sha256(data).digest()
-        if digest not in self._numbers:
-            self._numbers[digest] = len(self._numbers)
-            self._container.write(_member(self._numbers[digest]), data)
-        return self._numbers[digest]
+        array = np.asarray(array, order="C")
+        key = array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
+        if key not in self._numbers:
+            self._numbers[key] = len(self._numbers)
+            np.save(buffer := io.BytesIO(), array, allow_pickle=False)
+            write(self._archive, _MEMBER.format(self._numbers[key]), buffer.getvalue())
+        return self._numbers[key]
 
 
 class ArrayReader:
-    """Unpacks each member once, so that memory stays within the file's stated size."""
+    """Unpacks each array once, however often the file names it. All of them are read-only."""
 
-    def __init__(self, container: Container) -> None:
-        self._container = container
-        self._members: dict[int, Array] = {}
-        self._strings: dict[Stored, Array] = {}
+    def __init__(self, reader: Reader) -> None:
+        self._member = member = cache(lambda number: _parse(reader.read(_MEMBER.format(number))))
+        self._strings = cache(lambda data, lengths: _split(member(data), member(lengths), reader))
 
     def get(self, stored: Stored) -> Array:
-        """A read-only array."""
-        data = self._read(stored.data)
         if stored.lengths is not None:
-            if stored not in self._strings:
-                self._strings[stored] = _split(data.tobytes(), self._read(stored.lengths))
-            return self._strings[stored]
-        return data if stored.dtype is None else data.view(_extended()[stored.dtype])
+            return self._strings(stored.data, stored.lengths)
+        data = self._member(stored.data)
+        return data if stored.dtype is None else data.view(extended_dtypes()[stored.dtype])
 
-    def get_nest(self, data: Any) -> Any:
-        match data:
-            case None:
-                return None
-            case {"array": stored}:
-                return self.get(codec.decode(Stored, stored))
-            case {"tuple": list(parts)}:
-                return tuple(map(self.get_nest, parts))
-            case {"list": list(parts)}:
-                return list(map(self.get_nest, parts))
-            case {"keys": list(keys), "dict": list(parts)}:
-                return dict(zip(keys, map(self.get_nest, parts), strict=True))
-        raise ValueError(f"found {data!r:.40} in place of a batch")
-
-    def _read(self, number: int) -> Array:
-        if number not in self._members:
-            self._members[number] = _parse(self._container.read(_member(number)))
-        return self._members[number]
-
-
-def _member(number: int) -> str:
-    return f"arrays/{number}.npy"
+    def get_nest(self, nest: Nest | None) -> Any:
+        if nest is None:
+            return None
+        if nest.array is not None:
+            return self.get(nest.array)
+        parts = [self.get_nest(part) for part in nest.tuple or nest.list or nest.dict or ()]
+        if nest.keys is not None:
+            return dict(zip(nest.keys, parts, strict=True))
+        return parts if nest.tuple is None else tuple(parts)
 
 
 def _parse(data: bytes) -> Array:
     # `np.load` would allocate whatever the header claims, and copy the data.
-    stream = io.BytesIO(data)
-    if np.lib.format.read_magic(stream) != (1, 0):
-        raise ValueError("an array has an unknown .npy version")
-    shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(stream)
+    start = 10 + int.from_bytes(data[8:10], "little")
+    shape, fortran_order, dtype = _header(data[:start])
     if dtype.hasobject:
         raise ValueError("an array holds pickled objects, which are never loaded")
-    flat = np.frombuffer(data, dtype, offset=stream.tell())
+    flat = np.frombuffer(data, dtype, offset=start)
     return flat.reshape(shape, order="F" if fortran_order else "C")
 
 
-def _split(data: bytes, lengths: Array) -> Array:
-    sizes = lengths.ravel().tolist()
-    if sum(sizes) != len(data) or min(sizes, default=0) < 0:
+@lru_cache  # NumPy parses a header slowly, and most arrays of a step share theirs with others.
+def _header(data: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    if np.lib.format.read_magic(stream := io.BytesIO(data)) != (1, 0):
+        raise ValueError("an array has an unknown .npy version")
+    return np.lib.format.read_array_header_1_0(stream)
+
+
+def _split(data: Array, lengths: Array, reader: Reader) -> Array:
+    reader.spend(data.nbytes + _BYTES_PER_STRING * lengths.size)
+    if lengths.sum() != data.nbytes or lengths.min(initial=0) < 0:
         raise ValueError("the lengths of some strings do not add up")
-    strings = np.empty(lengths.shape, object)
-    for position, (start, end) in enumerate(itertools.pairwise([0, *itertools.accumulate(sizes)])):
-        strings.flat[position] = data[start:end]
+    strings = np.fromiter(map(io.BytesIO(data.data).read, lengths.flat), object, lengths.size)
     strings.flags.writeable = False
-    return strings
+    return strings.reshape(lengths.shape)

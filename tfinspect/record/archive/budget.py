@@ -3,10 +3,10 @@
 from collections import deque
 from collections.abc import Collection, Mapping
 
-from tfinspect.record.archive.arrays import item_size
-from tfinspect.record.dump import Dump
-from tfinspect.record.step import NotKeptError, Step
-from tfinspect.record.trace import Trace
+import numpy as np
+
+from tfinspect.record import Dump, NotKeptError, Step, Trace
+from tfinspect.record.archive.arrays import extended_dtypes
 
 
 def choose(traces: Mapping[Step, Trace], origins: Collection[Dump], memory: int) -> set[Dump]:
@@ -41,9 +41,9 @@ def _distances(trace: Trace, starts: list[int]) -> list[int]:
 
 
 def _size(dump: Dump) -> int:
-    if dump.dtype != "string":
-        return dump.summary.size * (item_size(dump.dtype) or 8)
     try:
-        return sum(8 + len(string) for string in dump.get_tensor().flat)
-    except NotKeptError:
-        return 0
+        if dump.dtype == "string":
+            return sum(8 + len(string) for string in dump.get_tensor().flat)
+        return dump.summary.size * np.dtype(extended_dtypes().get(dump.dtype, dump.dtype)).itemsize
+    except (NotKeptError, TypeError):  # NumPy does not know TensorFlow's quantised types.
+        return 8 * dump.summary.size

@@ -1,17 +1,15 @@
 """The zip file itself: its header, its atomic write, and the refusal of a bad one."""
 
+import io
 import json
 import os
 import secrets
 import shutil
-import struct
-import tokenize
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 PathLike = str | os.PathLike[str]
 
@@ -19,60 +17,31 @@ VERSION = 1
 MAX_BYTES = 2 << 30
 
 _HEADER = "tfinspect.json"
-_HEADER_LIMIT = 1 << 12
+_FOREIGN = "it is a zip file, but not a saved tfinspect run."
 # Tensors of floats barely shrink, and deflating them takes many times as long as writing them.
 _LARGEST_DEFLATED_ARRAY = 1 << 12
-# What zipfile, json and NumPy raise on bytes that are not what they should be.
-_DAMAGE = (
-    ArithmeticError,
-    EOFError,
-    LookupError,
-    OSError,
-    RuntimeError,
-    SyntaxError,
-    TypeError,
-    ValueError,
-    struct.error,
-    tokenize.TokenError,
-    zipfile.BadZipFile,
-    zlib.error,
-)
+# About how many bytes Python takes for the value that each mark of JSON begins.
+_COSTS = {b"{": 200, b"[": 48, b",": 32}
+_BYTES_PER_TABLE_BYTE = 10
 
 
 class ArchiveError(ValueError):
     """A file that `load` refuses. The message names the cause."""
 
 
-class Container:
-    """The members of an open file, by name."""
+def write(archive: zipfile.ZipFile, name: str, data: bytes) -> None:
+    large = name.endswith(".npy") and len(data) > _LARGEST_DEFLATED_ARRAY
+    member = zipfile.ZipInfo(name)
+    member.external_attr = 0o644 << 16
+    archive.writestr(member, data, zipfile.ZIP_STORED if large else zipfile.ZIP_DEFLATED, 3)
 
-    def __init__(self, archive: zipfile.ZipFile) -> None:
-        self._archive = archive
 
-    def write(self, name: str, data: bytes) -> None:
-        large = name.endswith(".npy") and len(data) > _LARGEST_DEFLATED_ARRAY
-        member = zipfile.ZipInfo(name)
-        member.external_attr = 0o644 << 16
-        method = zipfile.ZIP_STORED if large else zipfile.ZIP_DEFLATED
-        self._archive.writestr(member, data, method, compresslevel=3)
-
-    def write_json(self, name: str, data: Any) -> None:
-        self.write(name, json.dumps(data, allow_nan=False, separators=(",", ":")).encode())
-
-    def read(self, name: str) -> bytes:
-        member = self._archive.getinfo(name)
-        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise ValueError(f"{name} is packed by an unknown method")
-        with self._archive.open(member) as stream:
-            # Without a length, zipfile inflates whatever is there before it looks at the size.
-            return stream.read(member.file_size + 1)
-
-    def read_json(self, name: str) -> Any:
-        return json.loads(self.read(name))
+def write_json(archive: zipfile.ZipFile, name: str, data: Any) -> None:
+    write(archive, name, json.dumps(data, allow_nan=False, separators=(",", ":")).encode())
 
 
 @contextmanager
-def writing(path: PathLike) -> Iterator[Container]:
+def writing(path: PathLike) -> Iterator[zipfile.ZipFile]:
     """The file appears at `path` only once it is whole."""
     target = _expand(path).resolve()
     if target.is_dir():
@@ -90,9 +59,8 @@ def writing(path: PathLike) -> Iterator[Container]:
             if target.exists():
                 shutil.copymode(target, draft)
             with zipfile.ZipFile(file, "w") as archive:
-                container = Container(archive)
-                container.write_json(_HEADER, {"format": "tfinspect", "version": VERSION})
-                yield container
+                write_json(archive, _HEADER, {"format": "tfinspect", "version": VERSION})
+                yield archive
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)
@@ -100,19 +68,60 @@ def writing(path: PathLike) -> Iterator[Container]:
         draft.unlink(missing_ok=True)
 
 
+class Reader:
+    """The members of an open file. It counts the memory that they take against `max_bytes`."""
+
+    def __init__(self, file: io.BufferedReader, max_bytes: int) -> None:
+        self._max_bytes, self._spent = max_bytes, 0
+        start = file.read(4)
+        if not start:
+            raise ArchiveError("the file is empty.")
+        if not (b"PK\x03\x04".startswith(start) or start == b"PK\x05\x06"):
+            raise ArchiveError("it is not a saved tfinspect run, nor any other zip file.")
+        # Only this private function tells the size of the table of contents before it is read.
+        if not (end := zipfile._EndRecData(file)):  # type: ignore[attr-defined]
+            raise ArchiveError("the file is truncated. Was its copy or download cut short?")
+        self.spend(_BYTES_PER_TABLE_BYTE * end[zipfile._ECD_SIZE])  # type: ignore[attr-defined]
+        self._archive = zipfile.ZipFile(file)
+        if _HEADER not in self._archive.namelist():
+            raise ArchiveError(_FOREIGN)
+        self.spend(sum(member.file_size for member in self._archive.infolist()))
+        _check_header(self.read_json(_HEADER))
+
+    def spend(self, size: int) -> None:
+        self._spent += size
+        if self._spent > self._max_bytes:
+            raise ArchiveError(
+                f"it is too large: at least {self._spent:,} bytes in memory, and the limit is "
+                f"{self._max_bytes:,}. If you trust the file, pass a larger max_bytes to load()."
+            )
+
+    def read(self, name: str) -> bytes:
+        member = self._archive.getinfo(name)
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise ValueError(f"{name} is packed by an unknown method")
+        with self._archive.open(member) as stream:
+            # Without a length, zipfile inflates whatever is there before it looks at the size.
+            return stream.read(member.file_size + 1)
+
+    def read_json(self, name: str) -> Any:
+        data = self.read(name)
+        self.spend(2 * len(data) + sum(data.count(mark) * size for mark, size in _COSTS.items()))
+        return json.loads(data)
+
+
 @contextmanager
-def reading(path: PathLike, max_bytes: int) -> Iterator[Container]:
+def reading(path: PathLike, max_bytes: int) -> Iterator[Reader]:
     """Whatever goes wrong in the block because of the file's content becomes an `ArchiveError`."""
     source = _expand(path)
     with source.open("rb") as file:
         try:
-            with _open_zip(file) as archive:
-                _check_header(archive)
-                _check_size(archive, max_bytes)
-                yield Container(archive)
+            yield Reader(file, max_bytes)
         except ArchiveError as refusal:
             raise ArchiveError(f"Cannot load {source}: {refusal}") from None
-        except _DAMAGE as error:
+        except MemoryError:
+            raise
+        except Exception as error:  # zipfile, json and NumPy raise a dozen kinds on bad bytes.
             raise ArchiveError(f"Cannot load {source}: the file is damaged ({error}).") from error
 
 
@@ -122,22 +131,9 @@ def _expand(path: PathLike) -> Path:
     return Path(path).expanduser()
 
 
-def _open_zip(file: BinaryIO) -> zipfile.ZipFile:
-    start = file.read(4)
-    if not start:
-        raise ArchiveError("the file is empty.")
-    if not (b"PK\x03\x04".startswith(start) or start == b"PK\x05\x06"):
-        raise ArchiveError("it is not a saved tfinspect run, nor any other zip file.")
-    if not zipfile.is_zipfile(file):
-        raise ArchiveError("the file is truncated. Was its copy or download cut short?")
-    return zipfile.ZipFile(file)
-
-
-def _check_header(archive: zipfile.ZipFile) -> None:
-    found = _HEADER in archive.namelist() and archive.getinfo(_HEADER).file_size <= _HEADER_LIMIT
-    header = Container(archive).read_json(_HEADER) if found else None
+def _check_header(header: Any) -> None:
     if not isinstance(header, dict) or header.get("format") != "tfinspect":
-        raise ArchiveError("it is a zip file, but not a saved tfinspect run.")
+        raise ArchiveError(_FOREIGN)
     version = header.get("version")
     if type(version) is not int or version < 1:
         raise ValueError(f"its format version is {version!r}")
@@ -145,13 +141,4 @@ def _check_header(archive: zipfile.ZipFile) -> None:
         raise ArchiveError(
             f"it has format version {version}, which is newer than version {VERSION}, "
             "the latest that this tfinspect reads. Upgrade tfinspect."
-        )
-
-
-def _check_size(archive: zipfile.ZipFile, max_bytes: int) -> None:
-    size = sum(member.file_size for member in archive.infolist())
-    if size > max_bytes:
-        raise ArchiveError(
-            f"it is too large: {size:,} bytes when unpacked, and the limit is {max_bytes:,}. "
-            "If you trust the file, pass a larger max_bytes to load()."
         )

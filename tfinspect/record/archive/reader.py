@@ -1,29 +1,22 @@
 """Reads a saved run. All of it is checked and held in memory, so the file may change later."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
-from tfinspect.record.archive import codec
+from tfinspect.record import Array, Call, Dump, NotKeptError, Source, Step, Trace
 from tfinspect.record.archive.arrays import ArrayReader
+from tfinspect.record.archive.checks import at, check_trace
 from tfinspect.record.archive.container import MAX_BYTES, PathLike, reading
-from tfinspect.record.archive.layout import RUN, RunFile, StepFile, step_member
-from tfinspect.record.call import Call
-from tfinspect.record.dump import Dump
-from tfinspect.record.step import NotKeptError, Source, Step
-from tfinspect.record.summary import Array
-from tfinspect.record.trace import Trace
-
-T = TypeVar("T")
+from tfinspect.record.archive.layout import RUN, STEP, RunFile, StepFile, decode
 
 
 def load(path: PathLike, max_bytes: int = MAX_BYTES) -> tuple[Source, tuple[str, ...]]:
     """The record and the ignored layers. Raises `ArchiveError` for a file that it refuses."""
-    with reading(path, max_bytes) as container:
-        run = codec.decode(RunFile, container.read_json(RUN))
-        source = SavedSource(run.calls, run.memory)
-        arrays = ArrayReader(container)
+    with reading(path, max_bytes) as reader:
+        run = decode(RunFile, reader.read_json(RUN))
+        source = SavedSource([decode(Call, call) for call in run.calls], int(run.memory))
+        arrays = ArrayReader(reader)
         for position in range(run.step_count):
-            source.add(codec.decode(StepFile, container.read_json(step_member(position))), arrays)
+            source.add(decode(StepFile, reader.read_json(STEP.format(position))), arrays)
     return source, run.ignored
 
 
@@ -41,20 +34,23 @@ class SavedSource:
         self._values: dict[Dump, Array] = {}
 
     def add(self, saved: StepFile, arrays: ArrayReader) -> None:
-        step = codec.decode(Step, saved.step, source=self, owner=_at(self.calls, saved.call))
+        step = decode(Step, saved.step, source=self, owner=at(self.calls, saved.call))
         self.steps.append(step)
         if saved.batch is not None:
             self._batches[step] = arrays.get_nest(saved.batch)
         if saved.trace is None:
             return
         dumps = tuple(
-            codec.decode(Dump, fields, step=step, index=index, node=_at(saved.nodes, node))
+            decode(Dump, fields, step=step, index=index, node=at(saved.nodes, node))
             for index, (node, fields) in enumerate(saved.dumps)
         )
-        self._traces[step] = codec.decode(Trace, saved.trace, dumps=dumps)
-        _check_links(self._traces[step])
+        self._traces[step] = decode(Trace, saved.trace, dumps=dumps)
+        check_trace(self._traces[step])
         for index, stored in saved.values.items():
-            self._values[_at(dumps, index)] = arrays.get(stored)
+            dump, value = at(dumps, index), arrays.get(stored)
+            # A value that was recomputed for the file may have come out in another shape.
+            if (value.shape, value.dtype.hasobject) == (dump.shape, dump.dtype == "string"):
+                self._values[dump] = value
 
     def refresh(self) -> None:
         """A saved run does not grow."""
@@ -91,26 +87,3 @@ class SavedSource:
 
     def restore(self, step: Step) -> None:
         raise NotKeptError("A saved run has no model, so there are no weights to restore.")
-
-
-def _at(items: Sequence[T], position: int) -> T:
-    if not 0 <= position < len(items):
-        raise ValueError(f"it refers to entry {position} of a list of {len(items)}")
-    return items[position]
-
-
-def _check_links(trace: Trace) -> None:
-    """A link to nowhere would otherwise fail much later, far from the file that caused it."""
-
-    def check(items: Sequence[object], positions: Iterable[int]) -> None:
-        for position in positions:
-            _at(items, position)
-
-    for dump in trace.dumps:
-        check(trace.dumps, dump.input_indexes)
-        check(trace.births, dump.births)
-    for birth in trace.births:
-        check(trace.dumps, [birth.dump])
-        check(trace.births, birth.parents)
-    check(trace.dumps, (harm.dump for harm in trace.harms if harm.dump is not None))
-    check(trace.dumps, (fault.dump for fault in trace.index_faults))
