@@ -140,12 +140,19 @@ def assert_replay_is_real(model, x, y):
     loss = [dump for dump in step.dumps if dump.op_type == "Identity"][-1]
     np.testing.assert_allclose(loss.get_tensor(), real_loss, rtol=1e-4, atol=1e-6)
     last_seen = {dump.node.variable: dump for dump in step.dumps if "Gather" not in dump.op_type}
-    replayed = [dump.get_tensor() for name, dump in last_seen.items() if name]
     changed = [v for v, old in zip(variables(), before, strict=True) if (v.numpy() != old).any()]
     assert changed
     for variable in changed:
-        real = variable.numpy()
-        assert any(r.shape == real.shape and np.allclose(r, real, 1e-4, 1e-6) for r in replayed)
+        real, own = variable.numpy(), (variable.path, variable.value.name.removesuffix(":0"))
+        # The record numbers variables that share a name. Each of those may match only once.
+        namesakes = {n: d for n, d in last_seen.items() if n and n.split(" (")[0] in own}
+        equal = [
+            name
+            for name, dump in namesakes.items()
+            if dump.shape == real.shape and np.allclose(dump.get_tensor(), real, 1e-4, 1e-6)
+        ]
+        assert equal, f"{variable.path} differs from {namesakes}"
+        del last_seen[equal[0]]
 
 
 @pytest.mark.parametrize("name", [n for n in stock(layers, keras.Layer) if n not in LEFT_OUT])
