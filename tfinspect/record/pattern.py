@@ -6,7 +6,19 @@ from typing import Literal
 from tfinspect.record.node import Node
 
 PatternName = Literal[
-    "log_softmax", "log_softmax_times", "log_softmax_over", "log_sigmoid", "softplus", "logsumexp"
+    "log_softmax",
+    "log_softmax_times",
+    "log_softmax_over",
+    "log_over_softmax",
+    "log_one_minus_softmax",
+    "log_sigmoid",
+    "log_one_minus_sigmoid",
+    "softplus",
+    "log_exp_minus_one",
+    "log_one_minus_exp",
+    "logsumexp",
+    "logmeanexp",
+    "logaddexp",
 ]
 
 
