@@ -1,20 +1,27 @@
 """Warnings before a run fails. `docs/health.md` states each rule and its thresholds.
 
-The rules read summaries only, so a loaded run gives the same warnings. A false alarm costs more
-than a miss: each rule looks for a gross fault that is still there in the latest recorded step.
+The rules read only summaries and batches, which every saved run holds, so a loaded run gives the
+same warnings. A false alarm costs more than a miss: each rule looks for a gross fault.
 """
 
 from collections.abc import Callable, Sequence
 
 from tfinspect.diagnose.health.activations import dead_relu, saturated_activation
 from tfinspect.diagnose.health.checkup import Checkup
-from tfinspect.diagnose.health.gradients import exploding_gradient, vanishing_gradient
+from tfinspect.diagnose.health.gradients import exploding_gradient, no_gradient, vanishing_gradient
+from tfinspect.diagnose.health.ids import one_hot_out_of_range, rounded_ids
 from tfinspect.diagnose.health.precision import float16_overflow, loss_scale_collapse
+from tfinspect.diagnose.health.targets import label_mismatch, output_mismatch
 from tfinspect.record import Call, Finding, Step
 
 __all__ = ["health_findings"]
 
 _RULES = (
+    output_mismatch,
+    label_mismatch,
+    rounded_ids,
+    one_hot_out_of_range,
+    no_gradient,
     dead_relu,
     saturated_activation,
     vanishing_gradient,

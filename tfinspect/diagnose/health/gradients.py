@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterator
+from itertools import takewhile
 
 from tfinspect.diagnose.health.checkup import Checkup, root_mean_square
-from tfinspect.diagnose.health.precision import loss_scale
+from tfinspect.diagnose.health.precision import LOW_SCALE, loss_scale
 from tfinspect.record import Dump, Finding, Step
 
 VANISHED = 1e-6
@@ -14,6 +15,31 @@ EXPLODED_GAIN = 1e3
 LOSS_GROWTH = 1e3
 LOSS_FLOOR = 100.0
 LOSS_WINDOW = 3
+SETTLED_LOSS = 1e-3
+
+
+def no_gradient(checkup: Checkup) -> Iterator[Finding]:
+    step = checkup.latest
+    applied = [d for d in step.dumps if _is_backward(d) and d.summary.size and _is_applied(d)]
+    # A loss scale that has collapsed rounds the gradients to 0, and has a warning of its own.
+    if not applied or not all(map(_is_zero, applied)) or _scale(step) < LOW_SCALE:
+        return
+    if not abs(loss := _loss(step)) > SETTLED_LOSS:
+        return
+    flat = applied[0]
+    while zeros := [d for d in flat.inputs if _is_backward(d) and _is_zero(d)]:
+        flat = zeros[0]
+    yield checkup.warning(
+        "no_gradient",
+        "No gradient",
+        flat,
+        f"The loss is {loss:.3g}, but every gradient is exactly 0, so this step teaches the model "
+        "nothing. On the way back from the loss, the gradient is 0 from this op on.",
+        "train on a smooth value, and round it or take its sign only in the predictions."
+        if flat.node.forward_op in ("Sign", "Round", "Rint", "Floor", "Ceil")
+        else "look at what this op receives. If that lies where the op is flat, as beyond a clip "
+        "or below a ReLU, scale the inputs and end in an activation that suits the loss.",
+    )
 
 
 def vanishing_gradient(checkup: Checkup) -> Iterator[Finding]:
@@ -101,8 +127,25 @@ def _weight_gradients(step: Step) -> list[Dump]:
     return sorted(largest.values(), key=lambda dump: depths.get(dump.layer_path, dump.index))
 
 
+def _loss(step: Step) -> float:
+    """A watched function has no loss history. Its loss is the last number before the gradients."""
+    if 0 <= step.number < len(step.owner.losses):
+        return step.owner.losses[step.number]
+    before = takewhile(lambda dump: dump.phase != "backward", step.dumps)
+    numbers = [d.summary.mean for d in before if d.phase == "loss" and not d.shape]
+    return (numbers[-1] if numbers else None) or 0.0
+
+
+def _is_backward(dump: Dump) -> bool:
+    return dump.phase == "backward" and ("float" in dump.dtype or "complex" in dump.dtype)
+
+
 def _is_gradient(dump: Dump) -> bool:
-    return dump.phase == "backward" and "float" in dump.dtype and not dump.node.bookkeeping
+    return _is_backward(dump) and not dump.node.bookkeeping
+
+
+def _is_zero(dump: Dump) -> bool:
+    return dump.summary.zero == dump.summary.size
 
 
 def _is_applied(dump: Dump) -> bool:

@@ -1,0 +1,83 @@
+"""Find where a loss compares the model's output with the labels.
+
+A loss is known by its ops and not by its name, which is the user's to choose and is missing from
+an eager step.
+"""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from tfinspect.diagnose.health.sources import MOVES, source
+from tfinspect.record import Dump, Step
+
+Loss = Literal["distance", "binary", "categorical", "sparse", "divergence", "hinge"]
+
+_CLIPS = MOVES | {"ClipByValue", "Minimum", "Maximum"}
+_SIZES = frozenset({"Square", "Abs", "Pow", "Mul", "RealDiv"})
+
+
+class Comparison(NamedTuple):
+    loss: Loss
+    term: Dump
+    """The result of the op in which the two meet."""
+    labels: Dump
+    output: Dump
+    """For a cross-entropy, the logits if Keras has them."""
+
+
+def comparisons(step: Step) -> Iterator[Comparison]:
+    for term in step.dumps:
+        if term.phase != "loss" or term.output_slot or len(term.input_indexes) != 2:
+            continue
+        first, second = term.inputs
+        if term.op_type == "SoftmaxCrossEntropyWithLogits":
+            yield Comparison("categorical", term, second, first)
+        elif term.op_type == "SparseSoftmaxCrossEntropyWithLogits":
+            yield Comparison("sparse", term, second, first)
+        elif term.op_type == "Mul":
+            yield from _products(term, first, second)
+            yield from _products(term, second, first)
+        elif term.op_type == "SquaredDifference" or (term.op_type == "Sub" and _is_error(term)):
+            if first.op_type == second.op_type == "Log":  # The mean squared logarithmic error.
+                first, second = (source(d, _CLIPS | {"Log", "AddV2"}) for d in term.inputs)
+            for labels, output in ((first, second), (second, first)):
+                if source(labels).phase == "input":
+                    yield Comparison("distance", term, labels, output)
+
+
+def label_source(labels: Dump) -> Dump:
+    """Where the labels come from, before any smoothing."""
+    return source(labels, MOVES | {"Mul", "AddV2"})
+
+
+def _is_error(difference: Dump) -> bool:
+    return any(d.phase == "loss" and d.op_type in _SIZES for d in difference.consumers)
+
+
+def _products(term: Dump, factor: Dump, other: Dump) -> Iterator[Comparison]:
+    """The losses in which `factor` is made from the labels, and `other` from the output."""
+    if other.op_type == "Log":
+        inner = source(other, _CLIPS | {"Log"})
+        labels = source(factor, _CLIPS | {"Neg"})
+        if labels.op_type == inner.op_type == "Sub":  # (1 - y) * log(1 - p)
+            if _is_complement(labels) and _is_complement(inner):
+                yield Comparison("binary", term, labels.inputs[1], source(inner.inputs[1], _CLIPS))
+        elif inner.op_type == "RealDiv" and len(inner.inputs) == 2:
+            above, below = inner.inputs
+            if below.op_type == "Sum" and above in below.inputs:  # y * log(p / sum(p))
+                yield Comparison("categorical", term, labels, above)
+            elif above is factor:  # y * log(y / p)
+                yield Comparison("divergence", term, labels, source(below, _CLIPS))
+    elif label_source(factor).phase == "input":
+        for difference in (d for d in term.consumers if d.op_type == "Sub"):
+            for later in difference.consumers:
+                if any(d.op_type == "Log1p" for d in later.inputs):  # ... - x * y + log1p(...)
+                    yield Comparison("binary", later, factor, other)
+                elif later.op_type == "Maximum" and _is_complement(difference):  # 1 - y * p
+                    yield Comparison("hinge", later, factor, other)
+
+
+def _is_complement(difference: Dump) -> bool:
+    """Whether it is `1 - x`."""
+    inputs = difference.inputs
+    return len(inputs) == 2 and inputs[0].summary.min == inputs[0].summary.max == 1
