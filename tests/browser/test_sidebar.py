@@ -73,6 +73,9 @@ def test_it_follows_the_active_notebook(failed):
     lab.run("import tfinspect\nrun = tfinspect.load('shared.tfinspect')\nrun")
     switch(lab.sidebar, "hide_padding").click()
     expect(origin(lab.sidebar)).to_contain_text("Softmax")
+    lab.run("# The second cell of this notebook, but not the one that ran.")
+    findings(lab.sidebar).get_by_role("button", name="Cell [2] line 13").click()
+    expect(findings(lab.sidebar)).to_contain_text("no longer in this notebook")
     assert lab.evaluate("'tensorflow' in __import__('sys').modules") == "False"
 
     lab.open("sidebar.ipynb")

@@ -105,6 +105,25 @@ def test_a_step_that_ruins_a_weight_is_not_drawn_as_healthy():
     assert f"({run.origin.count} times)" in saved_html(shown["verdict"], "name", "note")
 
 
+@pytest.mark.filterwarnings("ignore:.*does not support masking")
+def test_layers_stand_in_the_order_in_which_the_data_passes_them():
+    layers = keras.layers
+    stack = [
+        layers.Embedding(9, 4, mask_zero=True),
+        layers.Bidirectional(layers.GRU(4, return_sequences=True)),
+        layers.Activation("tanh"),
+        layers.Dropout(0.1),
+        layers.LayerNormalization(),
+        layers.GlobalAveragePooling1D(),
+    ]
+    run = models.watched_fit(models.net(*stack), np.ones((8, 4), "int32"), np.ones(8))
+    names = [*(layer.name for layer in stack), "head"]
+    ask("replay", run, everything=True)
+    assert labels(view(run, {**NO_FILTER, "phases": ["forward"]}), kind="layer", level=2) == names
+    backward = labels(view(run, {**NO_FILTER, "phases": ["backward"]}), kind="layer", level=2)
+    assert [name for name in backward if name in names] == names[::-1]
+
+
 def test_a_search_unfolds_its_matches_and_clearing_it_folds_them_again(failed):
     before = labels(view(failed))
     found = view(failed, {**NO_FILTER, "text": "/^matmul$/", "phases": ["forward"]})

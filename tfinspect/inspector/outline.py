@@ -148,26 +148,33 @@ def _output(group: Item, dumps: list[Dump]) -> Dump:
 
 
 def _flowing(dumps: Sequence[Dump]) -> set[int]:
-    """The indexes of the dumps that follow from the batch or, going backward, from the loss."""
+    """The indexes of the dumps that do not follow from weights and constants alone."""
     flowing: set[int] = set()
     for dump in dumps:
-        inputs = [index for index in dump.input_indexes if index in flowing]
-        if dump.phase == "backward":
-            flows = dump.layer is None or any(dumps[i].phase == "backward" for i in inputs)
-        else:
-            flows = dump.phase == "input" or bool(inputs)
-        if flows and not dump.node.bookkeeping:
+        is_data = not (dump.input_indexes or dump.node.variable or dump.node.bookkeeping)
+        if is_data or not flowing.isdisjoint(dump.input_indexes):
             flowing.add(dump.index)
     return flowing
 
 
-def _put_in_order(item: Item, flowing: set[int]) -> tuple[bool, int]:
-    """Sort a group's rows by when the data reaches them, and give the group's own such time.
+def _put_in_order(item: Item, flowing: set[int]) -> tuple[bool, bool, int]:
+    """Sort a group's rows, and give its own place: where it first hands the data on, if it does.
 
-    A layer's first op will not do: TensorFlow may read its weights long before it is called.
+    A layer's first op will not do: TensorFlow may read its weights or its mask long before.
     """
     if item.kind == "op":
-        return item.dumps[0].index not in flowing, item.dumps[0].index
-    starts = {child: _put_in_order(child, flowing) for child in item.children}
-    item.children.sort(key=lambda child: starts[child][1])
-    return min(starts.values())
+        dump = item.dumps[0]
+        flows = dump.index in flowing
+        return not (flows and _is_handed_on(dump)), not flows, dump.index
+    places = {child: _put_in_order(child, flowing) for child in item.children}
+    item.children.sort(key=lambda child: places[child][-1])
+    return min(places.values())
+
+
+def _is_handed_on(dump: Dump) -> bool:
+    """Whether it is a float tensor that is read outside its layer, other than by a gradient."""
+    return "float" in dump.dtype and any(
+        reader.layer_path != dump.layer_path
+        for reader in dump.consumers
+        if reader.phase != "backward" or dump.phase == "backward"
+    )
