@@ -194,6 +194,13 @@ SOUND = {
     "padding of -1": lambda: fit(head(3), one_hot_loss(lambda y: y), CLASSES - 1),
     "void class": lambda: fit(head(3), without_void, np.where(KNOWN, CLASSES, 255)),
     "gelu": lambda: half(lambda x: ops.gelu(x, approximate=True) / 40),
+    "gelu of thousands": lambda: half(lambda x: ops.gelu(x * 60, approximate=True) / 4000),
+    "bell": lambda: half(lambda x: tf.exp(-tf.square(x * 9))),
+    "classes on the first axis": lambda: fit(
+        [head(12), layers.Reshape((3, 4)), layers.Softmax(1)],
+        "mse",
+        ONE_HOT[..., None].repeat(4, -1),
+    ),
     "spelled sigmoid": lambda: half(lambda x: tf.stop_gradient(1 / (1 + tf.exp(-x)))),
 }
 pytestmark = pytest.mark.filterwarnings("ignore:.*(softmax over axis|expected y_pred)")

@@ -7,12 +7,12 @@ an eager step.
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from tfinspect.diagnose.health.sources import MOVES, source
+from tfinspect.diagnose.health.sources import CLIPS, MOVES, source
 from tfinspect.record import Dump, Step
 
 Loss = Literal["distance", "binary", "categorical", "sparse", "divergence", "hinge"]
 
-_CLIPS = MOVES | {"ClipByValue", "Minimum", "Maximum"}
+_CLIPPED = MOVES | CLIPS
 _SIZES = frozenset({"Square", "Abs", "Pow", "Mul", "RealDiv"})
 
 
@@ -39,7 +39,7 @@ def comparisons(step: Step) -> Iterator[Comparison]:
             yield from _products(term, second, first)
         elif term.op_type == "SquaredDifference" or (term.op_type == "Sub" and _is_error(term)):
             if first.op_type == second.op_type == "Log":  # The mean squared logarithmic error.
-                first, second = (source(d, _CLIPS | {"Log", "AddV2"}) for d in term.inputs)
+                first, second = (source(d, _CLIPPED | {"Log", "AddV2"}) for d in term.inputs)
             for labels, output in ((first, second), (second, first)):
                 if source(labels).phase == "input":
                     yield Comparison("distance", term, labels, output)
@@ -57,17 +57,19 @@ def _is_error(difference: Dump) -> bool:
 def _products(term: Dump, factor: Dump, other: Dump) -> Iterator[Comparison]:
     """The losses in which `factor` is made from the labels, and `other` from the output."""
     if other.op_type == "Log":
-        inner = source(other, _CLIPS | {"Log"})
-        labels = source(factor, _CLIPS | {"Neg"})
+        inner = source(other, _CLIPPED | {"Log"})
+        labels = source(factor, _CLIPPED | {"Neg"})
         if labels.op_type == inner.op_type == "Sub":  # (1 - y) * log(1 - p)
             if _is_complement(labels) and _is_complement(inner):
-                yield Comparison("binary", term, labels.inputs[1], source(inner.inputs[1], _CLIPS))
+                yield Comparison(
+                    "binary", term, labels.inputs[1], source(inner.inputs[1], _CLIPPED)
+                )
         elif inner.op_type == "RealDiv" and len(inner.inputs) == 2:
             above, below = inner.inputs
             if below.op_type == "Sum" and above in below.inputs:  # y * log(p / sum(p))
                 yield Comparison("categorical", term, labels, above)
             elif above is factor:  # y * log(y / p)
-                yield Comparison("divergence", term, labels, source(below, _CLIPS))
+                yield Comparison("divergence", term, labels, source(below, _CLIPPED))
     elif label_source(factor).phase == "input":
         for difference in (d for d in term.consumers if d.op_type == "Sub"):
             for later in difference.consumers:

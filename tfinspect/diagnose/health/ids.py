@@ -7,7 +7,14 @@ import numpy as np
 
 from tfinspect.diagnose import words
 from tfinspect.diagnose.health.checkup import Checkup
-from tfinspect.diagnose.health.sources import MOVES, PICKS, ancestry, batch_values, masked_share
+from tfinspect.diagnose.health.sources import (
+    CLIPS,
+    MOVES,
+    PICKS,
+    ancestry,
+    batch_values,
+    masked_share,
+)
 from tfinspect.record import Dump, Finding, summarise
 
 # Up to here, each dtype holds every whole number.
@@ -20,7 +27,7 @@ def rounded_ids(checkup: Checkup) -> Iterator[Finding]:
         if (found := _ids_and_rows(lookup)) is None:
             continue
         ids, rows = found
-        line = ancestry(ids, MOVES | PICKS | {"Round", "Minimum", "Maximum", "ClipByValue"})
+        line = ancestry(ids, MOVES | PICKS | CLIPS | {"Round"})
         narrow = [dump for dump in line if _EXACT.get(dump.dtype, rows) < rows - 1]
         # A position that was computed in floats, as in resampling, is no id.
         given = line[-1].phase == "input" or line[-1].op_type in ("ConcatV2", "Pack")

@@ -1,25 +1,19 @@
 """Faults of mixed precision that leave the loss finite."""
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from tfinspect.diagnose.health.checkup import Checkup, downstream
-from tfinspect.diagnose.health.sources import MOVES
+from tfinspect.diagnose.health.saturation import saturates
 from tfinspect.record import Birth, Dump, Finding, Step
 
 LOW_SCALE = 1.0
 VANISHING_SCALE = 2.0**-14  # The smallest normal float16.
-FLOAT16_LIMIT = 65504.0
-SATURATED = 20.0
-NEGLIGIBLE = 1e-4
 
 # Their infinities are exact, and would be there in any precision.
 _POLES = frozenset({"Log", "Log1p", "Atanh", "Lgamma", "Digamma", "Xlogy", "Xlog1py"})
 _QUOTIENTS = frozenset({"RealDiv", "Div", "Reciprocal", "Inv", "Rsqrt", "Pow"})
 _TAKE_MASKS = frozenset({"Softmax", "LogSoftmax", "Exp", "Max"})
-_LEVEL_OFF = frozenset({"Tanh", "Sigmoid", "Erf", "Erfc", "Relu", "Relu6", "Elu", "Selu"})
-_CLIPS = frozenset({"Minimum", "Maximum", "ClipByValue"})
 
 
 class LossScale(NamedTuple):
@@ -66,9 +60,9 @@ def float16_overflow(checkup: Checkup) -> Iterator[Finding]:
             place = dump.layer_path or dump.node_name
             if place in reported or checkup.is_ignored(dump.layer_path):
                 continue
-            if not _is_overflow(checkup, birth, dump) or _is_mask(birth, dump):
-                continue
-            if not _saturates(dump):
+            if _is_overflow(checkup, birth, dump) and not (
+                _is_mask(birth, dump) or saturates(dump)
+            ):
                 reported.add(place)
                 values = "1 value is" if birth.count == 1 else f"{birth.count:,} values are"
                 yield checkup.warning(
@@ -95,46 +89,3 @@ def _is_mask(birth: Birth, dump: Dump) -> bool:
     """A score of -1e9 becomes -inf in float16, and its softmax is the same 0."""
     carriers = downstream(dump, lambda later: any(d.summary.neginf for d in later.inputs))
     return birth.result < 0 and any(later.op_type in _TAKE_MASKS for later in carriers)
-
-
-def _saturates(overflow: Dump) -> bool:
-    """Whether each op that erases the infinities would give the same for their true values."""
-    pending = [(overflow, FLOAT16_LIMIT)]  # Each with the least size that those values can have.
-    weakest: dict[Dump, float] = {}
-    erased = False
-    while pending:
-        dump, size = pending.pop()
-        for reader in dump.consumers:
-            if reader.phase not in ("forward", "loss") or reader.node.bookkeeping:
-                continue
-            others = [other for other in reader.inputs if other is not dump]
-            peak = max((other.summary.peak for other in others), default=0.0)
-            if reader.summary.non_finite:
-                left = _least_size(reader, dump, size, peak)
-                if left < weakest.get(reader, math.inf):
-                    weakest[reader] = left
-                    pending.append((reader, left))
-            elif not (erased := _levels_off(reader.op_type, size, peak)):
-                return False
-    return erased
-
-
-def _least_size(result: Dump, operand: Dump, size: float, peak: float) -> float:
-    """What an op leaves of an operand of at least `size`. Its other operands reach `peak`."""
-    op = result.op_type
-    if op in MOVES or op in _CLIPS or op in ("Neg", "Abs"):
-        return size
-    if op in ("Add", "AddV2", "Sub", "BiasAdd"):
-        return max(size - peak, 0.0)
-    if op == "Mul":
-        factors = [other.summary for other in result.inputs if other is not operand]
-        return size * min((max(f.min or 0, -(f.max or 0), 0) for f in factors), default=1)
-    if op in ("RealDiv", "Div") and result.inputs[0] is operand and peak:
-        return size / peak
-    return 0.0
-
-
-def _levels_off(op: str, size: float, peak: float) -> bool:
-    if op in ("RealDiv", "Div", "Reciprocal"):
-        return max(peak, 1.0) < NEGLIGIBLE * size
-    return size > max(SATURATED, peak) and (op in _LEVEL_OFF or op in _CLIPS)

@@ -15,6 +15,7 @@ MOVES = frozenset(
 """Ops that hand on all the values of one operand."""
 PICKS = frozenset({"StridedSlice", "Slice", "Split", "SplitV", "Unpack", "Select", "SelectV2"})
 """Ops that hand on some of them."""
+CLIPS = frozenset({"Minimum", "Maximum", "ClipByValue"})
 
 
 def ancestry(dump: Dump, through: Collection[str] = MOVES) -> list[Dump]:

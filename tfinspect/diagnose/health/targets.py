@@ -9,7 +9,7 @@ from tfinspect.diagnose.health.checkup import Checkup, downstream
 from tfinspect.diagnose.health.comparisons import Comparison, comparisons, label_source
 from tfinspect.diagnose.health.sources import MOVES, ancestry, batch_values, masked_share, source
 from tfinspect.diagnose.words import number
-from tfinspect.record import Dump, Finding
+from tfinspect.record import Array, Dump, Finding
 
 TARGET_MARGIN = 0.1
 UNREACHABLE_SHARE = 0.1
@@ -83,7 +83,11 @@ def _unreachable_targets(checkup: Checkup, comparison: Comparison) -> Iterator[F
 def label_mismatch(checkup: Checkup) -> Iterator[Finding]:
     for step in checkup.steps:
         for comparison in comparisons(step):
-            if fault := _out_of_range(comparison) or _bad_rows(comparison) or _cut(comparison):
+            if (
+                fault := _out_of_range(comparison)
+                or _bad_rows(comparison)
+                or _fractions(comparison)
+            ):
                 headline = "Labels that do not suit the loss"
                 yield checkup.warning("label_mismatch", headline, comparison.term, *fault)
 
@@ -103,7 +107,7 @@ def _out_of_range(comparison: Comparison) -> tuple[str, str] | None:
 
 
 def _bad_rows(comparison: Comparison) -> tuple[str, str] | None:
-    """Rows of labels that no softmax can give. A row of zeros is padding."""
+    """Rows of labels that no softmax can give."""
     labels, head = comparison.labels, source(comparison.output)
     # Binary cross-entropy reads the logits, and leaves their softmax aside.
     beside = head.consumers if comparison.loss == "binary" else ()
@@ -117,20 +121,26 @@ def _bad_rows(comparison: Comparison) -> tuple[str, str] | None:
     if (values := batch_values(part)) is None:
         return None
     # The record does not say which axis holds the classes, so the labels get the best one.
-    sums = [values.sum(axis) for axis in range(1, values.ndim) if values.shape[axis] == classes]
-    wrong = [each[(each != 0) & (abs(each - 1) > SUM_MARGIN)] for each in sums]
-    fewest, rows = min(wrong, key=len, default=np.empty(0)), values.size // classes
-    if len(fewest) <= rows * (masked_share(comparison.term) + ROUNDING):
+    axes = [axis for axis in range(1, values.ndim) if values.shape[axis] > 1]
+    choices = (values.sum(axis) for axis in axes)
+    sums = min(choices, key=lambda sums: _is_off_one(sums).mean(), default=np.ones(1))
+    if _is_off_one(sums).mean() <= masked_share(comparison.term) + ROUNDING:
         return None
+    wrong = sums[_is_off_one(sums)]
     return (
-        f"A softmax needs each row of labels to sum to 1, but {len(fewest):,} of the {rows:,} rows "
-        f"of {part.node_name} do not. The first sums to {number(float(fewest[0]))}.",
+        f"A softmax needs each row of labels to sum to 1, but {wrong.size:,} of the {sums.size:,} "
+        f"rows of {part.node_name} do not. The first sums to {number(float(wrong[0]))}.",
         "if a sample can have several classes, use sigmoids with binary_crossentropy. "
         "Otherwise one-hot encode the labels, or divide each row by its sum.",
     )
 
 
-def _cut(comparison: Comparison) -> tuple[str, str] | None:
+def _is_off_one(sums: Array) -> Array:
+    """A row of zeros is padding."""
+    return np.asarray((sums != 0) & (abs(sums - 1) > SUM_MARGIN))
+
+
+def _fractions(comparison: Comparison) -> tuple[str, str] | None:
     """Fractions that the loss cuts to whole class numbers."""
     if comparison.loss != "sparse":
         return None
