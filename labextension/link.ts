@@ -82,7 +82,10 @@ export class Link extends Client {
     ) {
       const before = this.process;
       this.process = message.header.session;
-      if (before !== undefined && before !== this.process) this.reset();
+      if (before !== undefined && before !== this.process) {
+        this.reset();
+        this.loaded = undefined; // This page may have been offline while it was loaded.
+      }
     }
     if (!ours) return;
     const data: Message = message.content.data;

@@ -58,6 +58,12 @@ def cell_runs_elsewhere() -> bool:
     return _cell is not None and not _on_main_thread()
 
 
+def lab_cell_runs() -> bool:
+    """Whether the running cell came with an id, as those of a JupyterLab notebook do."""
+    cell = _cell
+    return cell is not None and "cellId" in cell["metadata"]
+
+
 def stay_busy() -> None:
     """A subshell reports "idle" after each message, which would hide the running cell."""
 

@@ -74,7 +74,7 @@ def _poll(events: Any) -> None:
         time.sleep(_POLL_SECONDS)
         announce(only_if_heard=True)
         # A page that opens amid a cell has to be told: asking makes the kernel look idle.
-        if count % _POLLS_PER_GREETING == 0 and kernel.cell_runs_elsewhere():
+        if count % _POLLS_PER_GREETING == 0 and kernel.lab_cell_runs():
             with contextlib.suppress(Exception):
                 events.send(_GREETING)
 
