@@ -3,6 +3,8 @@ import sys
 
 import pytest
 
+from tfinspect import guard
+
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 
@@ -25,13 +27,13 @@ def fresh_keras():
 @pytest.fixture(autouse=True)
 def no_silent_faults(request, monkeypatch):
     """In the product a fault of tfinspect's own is only a warning. In a test it must fail."""
-    if "forgiving" in request.fixturenames:
-        return
-    from tfinspect.watch.guard import Guard
-
-    monkeypatch.setattr(Guard, "__exit__", lambda *details: False)
+    swallowed, log = [], guard.swallow
+    monkeypatch.setattr(guard, "swallow", lambda error: (swallowed.append(error), log(error)))
+    yield
+    if swallowed and "forgiving" not in request.fixturenames:
+        raise swallowed[0]
 
 
 @pytest.fixture
 def forgiving():
-    """Leaves tfinspect's guard as it is in the product."""
+    """Lets a test provoke faults of tfinspect's own."""

@@ -1,24 +1,28 @@
 """Imports follow the arrows of docs/architecture.md."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
 
 PACKAGE = Path(__file__).parent.parent / "tfinspect"
-RUN = {"run", "history", "progress", "diagnose"}
+RUN = {"run", "history", "diagnose"}
 FRAMEWORKS = {"tensorflow", "keras"}
+ANYWHERE = {"record", "guard", "progress", "stack"}
+# Each part of the engine may import those after it.
+ENGINE = ["entry", "monitor", "samples", "store", "execute", "replay", "graph", "private"]
 ALLOWED = {
-    "record": set(),
-    "diagnose": set(),
+    **{part: {*ENGINE[place:], *FRAMEWORKS} for place, part in enumerate(ENGINE)},
+    **{part: set() for part in (*ANYWHERE, "diagnose")},
     "run": RUN | {"inspector"},
     "history": RUN,
-    "progress": set(),
-    "replay": {"tensorflow"},
-    "watch": {"replay", "run", "history", "progress"} | FRAMEWORKS,
+    "options": {"diagnose", "keras"},
     "inspector": RUN,
-    "magic": {"watch", "inspector", "run", "history"},
+    "magic": {"entry", "options", "inspector", "run", "history"},
 }
+for part in ("entry", "monitor"):
+    ALLOWED[part] |= {"run", "history", "options"}
 
 
 def imports(path):
@@ -33,15 +37,13 @@ def imports(path):
 def test_a_part_imports_only_what_it_may(part):
     paths = [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]
     names = [name.split(".") for path in paths for name in imports(path)]
-    used = {name[1] for name in names if name[0] == "tfinspect"}
+    used = {name[1] for name in names if name[0] == "tfinspect" and name[1:]}
     used |= FRAMEWORKS.intersection(name[0] for name in names)
     assert paths
-    assert used - {"record", part} <= ALLOWED[part]
+    assert used - ANYWHERE - {part} <= ALLOWED[part]
 
 
-def test_private_modules_of_the_frameworks_are_imported_in_one_place_each():
-    private = ("tensorflow.python", "tensorflow.core", "keras.src")
-    users = {
-        p.name for p in PACKAGE.rglob("*.py") if any(n.startswith(private) for n in imports(p))
-    }
+def test_only_two_files_name_the_private_modules_of_the_frameworks():
+    private = re.compile(r"python\.eager|tensorflow\.(python|core)|keras\.src")
+    users = {p.name for p in PACKAGE.rglob("*.py") if private.search(p.read_text("utf-8"))}
     assert users == {"tf_private.py", "keras_private.py"}

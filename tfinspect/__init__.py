@@ -2,16 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
+from tfinspect.entry import capture, watch
 from tfinspect.history import last
 from tfinspect.record import Dump, Finding, has_inf_or_nan
 from tfinspect.run import Run, load
 
-# This rebinds `tfinspect.watch` from the subpackage to the function of that name.
-from tfinspect.watch import capture, watch
-
 if TYPE_CHECKING:
+    from tfinspect.entry import Callback
     from tfinspect.magic import load_ipython_extension as load_ipython_extension
-    from tfinspect.watch import Callback
 
 __all__ = [
     "Callback",
@@ -27,7 +25,7 @@ __all__ = [
 
 # These need TensorFlow or IPython, which reading a saved run must not.
 _LAZY = {
-    "Callback": "tfinspect.watch",
+    "Callback": "tfinspect.entry",
     "load_ipython_extension": "tfinspect.magic",
     "unload_ipython_extension": "tfinspect.magic",
 }

@@ -14,8 +14,6 @@ from tfinspect.record import Call, Dump, Finding, NotKeptError, Source, Step, ar
 if TYPE_CHECKING:
     import pandas as pd
 
-ignore_entries = diagnose.ignore_entries
-
 
 class Run:
     """What one `capture`, `Callback`, `watch` or magic saw."""
@@ -30,6 +28,7 @@ class Run:
     @property
     def findings(self) -> list[Finding]:
         """Errors first, then in order of time. The first look replays the healthy steps."""
+        self.source.resume()
         self._replay(self.steps)
         return self.known_findings
 
@@ -49,6 +48,12 @@ class Run:
         self._ignored = diagnose.ignore_entries(layers)
         if not self.source.active:
             self.warn_of_unmatched()
+
+    @property
+    def unwatched(self) -> tuple[str, ...]:
+        """A sentence for each thing that ran without being fully watched."""
+        self.source.refresh()
+        return diagnose.unwatched(self.calls)
 
     @property
     def steps(self) -> list[Step]:
@@ -84,19 +89,20 @@ class Run:
 
         Every summary is saved, and as many values as `memory` allows, nearest the origin first.
         """
-        origins = [error.dump for error in self.known_errors if error.dump]
-        with progress.shown("saving the run"):
-            archive.save(self.source, self.ignored, path, origins)
+        self._finish_interrupted()
+        self.write(path)
 
     def restore(self, step: Step | int | None = None) -> None:
         """Put back the weights and optimizer state from before a recorded step.
 
         The default is the origin's step or, after divergence, the last one before it began.
         """
-        if self.source.active:
-            raise RuntimeError("Cannot restore weights while a watched call is running.")
         self._finish_interrupted()
         target = self.restore_target() if step is None else self._recorded(step)
+        if target is None and (origin := self._known_origin()):
+            if origin.recorded is None or self.source.can_restore(origin.recorded):
+                raise ValueError("No good weights were kept: all that were are non-finite.")
+            target = origin.recorded  # The source says why it cannot be restored.
         if target is None:
             raise ValueError(
                 "This run has no origin to go back to. Pass one of `run.steps` to restore()."
@@ -107,11 +113,13 @@ class Run:
         return diagnose.report(self.findings, self.calls)
 
     def __repr__(self) -> str:
+        self.source.refresh()
         return diagnose.report(self.known_findings, self.calls)
 
     def _ipython_display_(self) -> None:
         from tfinspect import inspector
 
+        self.source.refresh()
         inspector.show(self)
 
     # The rest serves the other parts of the package and is not part of the public API.
@@ -122,8 +130,8 @@ class Run:
 
     @property
     def known_findings(self) -> list[Finding]:
-        """The findings that need no further replay. All errors are among them."""
-        steps = [step for step in self.steps if self.source.is_replayed(step)]
+        """The findings that need no further replay. All errors are among them. Runs nothing."""
+        steps = [step for step in self.source.steps if self.source.is_replayed(step)]
         with self._lock:
             revision = self.revision
             if self._cached[0] != revision:
@@ -151,8 +159,17 @@ class Run:
                 (step.order, step.symptom is None, source.is_replayed(step))
                 for step in source.steps
             ),
-            tuple((c.step_count, c.restored, c.stopped, c.raised) for c in source.calls),
+            tuple(
+                (c.step_count, c.restored, c.stopped, c.raised, c.unwatched, c.gaps, c.spoilt_by)
+                for c in source.calls
+            ),
         )
+
+    def write(self, path: archive.PathLike) -> None:
+        """Save the record as it stands."""
+        origins = [error.dump for error in self.known_errors if error.dump]
+        with progress.shown("saving the run"):
+            archive.save(self.source, self.ignored, path, origins)
 
     def is_ignored(self, layer_path: str | None) -> bool:
         key = self._ignored, sum(len(call.layers) for call in self.source.calls)
@@ -173,22 +190,20 @@ class Run:
     def restore_target(self) -> Step | None:
         """The step that `restore()` goes back to by default."""
         origin = self._known_origin()
-        if origin is None or origin.recorded is None:
+        if origin is None or origin.step is None:
             return None
-        return diagnose.step_before(origin, self.steps)
-
-    def step_before_ruin(self, ruin: Step) -> Step:
-        """Where a fit that is stopped goes back to. An earlier, milder error costs it no steps."""
-        own = (f for f in self.known_findings if f.recorded and f.recorded.owner is ruin.owner)
-        diverged = next((f for f in own if f.diverged_at is not None), None)
-        return (diverged and diagnose.step_before(diverged, self.steps)) or ruin
+        spoilt = (call for call in self.calls if call.spoilt_by)
+        call = origin.recorded.owner if origin.recorded else next(spoilt)
+        number = call.last_good.get(origin.step)
+        return next((s for s in self.source.steps if s.owner is call and s.number == number), None)
 
     def _known_origin(self) -> Finding | None:
         return next((error for error in self.known_errors if error.kind == "non_finite"), None)
 
     def _finish_interrupted(self) -> None:
         """A faulty step is replayed as it happens, unless the user interrupts that."""
-        self._replay(step for step in self.steps if step.symptom)
+        self.source.resume()
+        self.source.refresh()
 
     def _replay(self, steps: Iterable[Step]) -> None:
         for step in steps:

@@ -68,7 +68,7 @@ def replay():
         began = time.perf_counter()
         count = len(step.dumps)
         seconds = time.perf_counter() - began
-        kept = run.source._kept[step].replayed.size / 2**20
+        kept = run.source.shelf.get(step).values_size / 2**20
         print(f"{length} | {seconds:.1f} | {seconds / length * 1e3:.1f} | {count} | {kept:.0f}")
 
 

@@ -1,7 +1,6 @@
 """Record in, findings out. NumPy only, so a switch is instant and works on a saved run."""
 
 from tfinspect.diagnose.collect import findings
-from tfinspect.diagnose.divergence import step_before
 from tfinspect.diagnose.ignoring import (
     ignore_entries,
     ignored_paths,
@@ -9,7 +8,7 @@ from tfinspect.diagnose.ignoring import (
     warn_of_unmatched,
     with_switch,
 )
-from tfinspect.diagnose.report import outcome, report, watched
+from tfinspect.diagnose.report import outcome, report, unwatched, watched
 
 __all__ = [
     "findings",
@@ -18,7 +17,7 @@ __all__ = [
     "outcome",
     "report",
     "resolved",
-    "step_before",
+    "unwatched",
     "warn_of_unmatched",
     "watched",
     "with_switch",

@@ -15,6 +15,7 @@ _NOTICES_MOST = 50
 def findings(calls: Sequence[Call], steps: Sequence[Step], is_ignored: IsIgnored) -> list[Finding]:
     """`steps` are the replayed ones, in order of time."""
     errors = _merged(_errors(steps, is_ignored))
+    errors += [faults.written_from_outside(call) for call in calls if call.spoilt_by]
     places = {_place(error) for error in errors}
     notices = _merged(notice for step in steps for notice in faults.notices(step, is_ignored))
     others = [notice for notice in notices if _place(notice) not in places][:_NOTICES_MOST]

@@ -1,12 +1,10 @@
 """Tell a fit that diverged from one that met a bad sample."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tfinspect.diagnose.words import number
-from tfinspect.record import Birth, Finding, Step
+from tfinspect.record import Birth, Step
 
 _GROWTH = 1e3
 """How far above its usual level the loss has climbed before the fault."""
@@ -65,12 +63,3 @@ def explanation(step: Step, began: int) -> tuple[str, str]:
         return story, f"{fix}, check that the inputs are scaled, or clip the gradients"
     ranges = ", ".join(f"{d.node_name} reaches {number(d.summary.peak)}" for d in unscaled[:3])
     return story, f"scale the inputs ({ranges}), for example with a Normalization layer, or {fix}"
-
-
-def step_before(finding: Finding, steps: Sequence[Step]) -> Step | None:
-    """The step to go back to: the finding's own or, after divergence, the last before it began."""
-    own, began = finding.recorded, finding.diverged_at
-    if own is None or began is None:
-        return own
-    earlier = [step for step in steps if step.owner is own.owner and step.number <= began]
-    return earlier[-1] if earlier else own

@@ -6,13 +6,15 @@ from typing import Any
 
 from tfinspect.diagnose import divergence, explain, origin, words
 from tfinspect.diagnose.origin import Blame, IsIgnored
-from tfinspect.record import Birth, Dump, Evidence, Finding, Phase, Step, Symptom, Trace
+from tfinspect.record import Birth, Call, Dump, Evidence, Finding, Phase, Step, Symptom, Trace
 
 SKIPPED = "Skipped update"
 
 
 def errors(step: Step, is_ignored: IsIgnored) -> list[tuple[Finding, Blame | None]]:
     trace, symptom = step.trace, step.symptom or Symptom()
+    if symptom.drifted:
+        return [(_not_reproduced(step, trace, symptom), None)]
     found: list[tuple[Finding, Blame | None]] = []
     for fault in trace.index_faults:
         dump = trace.dumps[fault.dump]
@@ -39,6 +41,8 @@ def errors(step: Step, is_ignored: IsIgnored) -> list[tuple[Finding, Blame | Non
 def notices(step: Step, is_ignored: IsIgnored) -> Iterator[Finding]:
     """Non-finite values that were masked, clipped or discarded before they did harm."""
     trace = step.trace
+    if not step.finite and (step.symptom is None or step.symptom.drifted):
+        return  # It follows from an error in another step.
     harmful = trace.harmful_births if step.symptom and step.symptom.harms else frozenset()
     unintended = (n for n in harmful if not origin.is_intended(trace, n, is_ignored))
     first_fault = min(unintended, default=len(trace.births))
@@ -147,20 +151,53 @@ def _not_reproduced(step: Step, trace: Trace, symptom: Symptom) -> Finding:
     seen = "This step used an index that is out of range"
     if symptom.harms:
         seen = f"This step left {words.harmed(symptom.harms)} {'NaN' if nan else 'infinite'}"
+    reason, fix = _why_not_reproduced(trace, symptom)
     return Finding(
         kind="non_finite" if symptom.harms else "index_out_of_range",
         severity="error",
         title=words.title(_kind(nan) if symptom.harms else "Index out of range", step, None),
-        message=" ".join(
-            [f"{seen}, but the origin was not reproduced in a replay.", *trace.notes[:1]]
-        ),
-        fix="look for what a replay cannot repeat: a tf.py_function with state, or a tf.random "
-        "draw inside a loop or in a model that has run before. keras.random is always repeated.",
+        message=f"{seen}, but the origin was not reproduced in a replay. {reason}",
+        fix=fix,
         model=step.owner.model,
         call=step.call,
         step=step.number,
         epoch=step.epoch,
         recorded=step,
+    )
+
+
+def _why_not_reproduced(trace: Trace, symptom: Symptom) -> tuple[str, str]:
+    """Only a reason that this run has shown."""
+    if symptom.drifted:
+        return (
+            "Run again from the last snapshot, the steps before it gave other results than they "
+            "really had, so the harm may also have begun in one of them.",
+            "call tf.config.experimental.enable_op_determinism() and train again, "
+            "or name this step in `steps=`, which takes a snapshot just before it.",
+        )
+    if any("ran afresh" in note and "Random" in note for note in trace.notes):
+        return trace.notes[0], "draw with keras.random, which a replay always repeats."
+    if trace.notes:
+        return trace.notes[0], "look at the step's dumps up to there, and at its batch."
+    return "Why is not known.", "look at the step's batch, and at its largest values."
+
+
+def written_from_outside(call: Call) -> Finding:
+    """Variables that are non-finite at a call's end, though no step made them so."""
+    first, last = call.spoilt_by[0], call.step_count - 1
+    names = words.listed("variable", [f'"{writer.variable}"' for writer in call.spoilt_by])
+    by = f"the callback {first.callback}" if first.callback else "code outside the steps"
+    return Finding(
+        kind="non_finite",
+        severity="error",
+        title=f"Non-finite weights after {call.kind}, step {last}",
+        message=f"No step did harm, but {by} left the {names} non-finite.",
+        fix="check the values that it writes.",
+        model=call.model,
+        call=call.kind,
+        step=last,
+        phase="weights",
+        site=first.site,
     )
 
 

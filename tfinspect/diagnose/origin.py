@@ -53,7 +53,7 @@ def _suspects(
             if birth.nan != (harm.nan and not infinities):
                 continue
             if is_intended(trace, number, is_ignored):
-                if harm.role not in ("prediction", "output"):
+                if harm.role not in ("prediction", "output") and not harm.is_buffer:
                     yield Blame(number, (harm,), intended=True)
                 continue
             parents = [p for p in birth.parents if not is_intended(trace, p, is_ignored)]

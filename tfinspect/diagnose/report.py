@@ -14,10 +14,16 @@ def report(findings: Sequence[Finding], calls: Sequence[Call]) -> str:
     faulty = (f.recorded for f in findings if f.severity == "error" and f.dump and f.recorded)
     blocks += dict.fromkeys(note for step in faulty for note in step.trace.notes)
     closing = [*dict.fromkeys(filter(None, map(outcome, calls))), watched(calls)]
-    complete = any(call.step_count for call in calls) and not any(c.unwatched for c in calls)
-    if complete and not any(finding.severity == "error" for finding in findings):
+    if gaps := unwatched(calls):
+        blocks.append(" ".join(["Not fully watched.", *gaps]))
+    elif any(c.step_count for c in calls) and not any(f.severity == "error" for f in findings):
         blocks.insert(0, "No errors: no NaN, infinity or bad index did any harm.")
     return "\n\n".join([*blocks, "\n".join(closing)])
+
+
+def unwatched(calls: Sequence[Call]) -> tuple[str, ...]:
+    sentences = (sentence for call in calls for sentence in (call.unwatched, *call.gaps))
+    return tuple(dict.fromkeys(filter(None, sentences)))
 
 
 def watched(calls: Sequence[Call]) -> str:
@@ -48,8 +54,8 @@ def outcome(call: Call) -> str:
     parts = ["Training stopped."] if call.stopped else []
     if call.restored is not None:
         parts.append(f"The weights are back to what they were before step {call.restored}.")
+    elif call.stopped:
+        parts.append("No good weights were kept, so none were put back.")
     if call.raised and not call.validation:
         parts.append(f"The {call.kind} ended with {call.raised}.")
-    if call.unwatched:
-        parts.append(f"Part of the {call.kind} was not watched. {call.unwatched}")
     return " ".join(parts)

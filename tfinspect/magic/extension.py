@@ -20,8 +20,8 @@ from tfinspect.magic.arguments import Arguments, parse
 from tfinspect.magic.cell import Compiled, compile_code
 from tfinspect.magic.cell_numbers import keep_cell_numbers
 from tfinspect.magic.errors import CellErrors
+from tfinspect.options import Options
 from tfinspect.run import Run
-from tfinspect.watch import Options
 
 
 def load_ipython_extension(shell: Any) -> None:
@@ -94,9 +94,9 @@ class TfinspectMagics(Magics):
         self.switch_off()
         errors = CellErrors()
         with _as_usage_error(RuntimeError):
-            from tfinspect.watch import Standing
+            from tfinspect.entry import Standing
 
-            standing = Standing(options, lambda run: None if errors.show(run) else print(run))
+            standing = Standing(options)
             standing.start()
 
         def end_cell(result: object) -> None:
@@ -114,7 +114,7 @@ class TfinspectMagics(Magics):
         __tracebackhide__ = True
         watching, errors = ExitStack(), CellErrors()
         with _as_usage_error(RuntimeError):
-            from tfinspect.watch import Session
+            from tfinspect.entry import Session
 
             run = watching.enter_context(Session(options, quiet=True))
         try:

@@ -1,6 +1,6 @@
 """The record of a run. NumPy only: every other part may import it."""
 
-from tfinspect.record.call import Call, CallKind
+from tfinspect.record.call import Call, CallKind, Writer
 from tfinspect.record.dump import Dump, has_inf_or_nan
 from tfinspect.record.finding import Finding, Severity
 from tfinspect.record.node import Node, Phase, Site, layer_name
@@ -32,6 +32,7 @@ __all__ = [
     "Summary",
     "Symptom",
     "Trace",
+    "Writer",
     "as_real",
     "has_inf_or_nan",
     "is_numeric",

@@ -4,20 +4,36 @@ from array import array
 from dataclasses import dataclass, field
 from typing import Literal
 
+from tfinspect.record.node import Site
 from tfinspect.record.pattern import Pattern
 
 CallKind = Literal["fit", "evaluate", "predict", "function"]
 
 
+@dataclass(frozen=True, slots=True)
+class Writer:
+    """Code outside the steps that wrote a variable."""
+
+    variable: str
+    callback: str | None = None
+    """The class of the Keras callback that it ran in."""
+    site: Site | None = None
+
+
 @dataclass(eq=False, repr=False)
 class Call:
-    """Grows while the call runs. Only its watcher writes to it."""
+    """Grows while the call runs. Only its `Recording` writes to it."""
 
     kind: CallKind
     model: str
     mode: Literal["graph", "xla", "eager"] = "graph"
     validation: bool = False
     """An `evaluate` that a fit makes at the end of its epochs."""
+    nested: bool = False
+    """It was made while another call was running, as from a callback."""
+    cell: int | None = None
+    began: float | None = None
+    """In seconds since 1970."""
     step_count: int = 0
     losses: "array[float]" = field(default_factory=lambda: array("f"))
     """The loss of each step's own batch, not Keras's running mean. Empty if there is no loss."""
@@ -33,6 +49,10 @@ class Call:
     """At the first step."""
     stopped: bool = False
     """Whether tfinspect ended this fit because its weights were ruined."""
+    last_good: dict[int, int] = field(default_factory=dict)
+    """For a faulty step's number, the newest recorded step from which training could go on."""
+    spoilt_by: tuple[Writer, ...] = ()
+    """What left variables non-finite at the call's end, though no step did."""
     restored: int | None = None
     """The step from before which the weights were last put back."""
     raised: str | None = None
@@ -42,3 +62,5 @@ class Call:
     """Later calls like this one, and their steps, of which a long run keeps only the count."""
     unwatched: str | None = None
     """Why watching ended early, if it did."""
+    gaps: tuple[str, ...] = ()
+    """A sentence for each other thing that was not watched or not kept."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from tfinspect.record.call import Call, CallKind
+from tfinspect.record.call import Call, CallKind, Writer
 from tfinspect.record.dump import Dump
 from tfinspect.record.summary import Array
 from tfinspect.record.trace import Harm, Trace
@@ -23,6 +23,10 @@ class Symptom:
     harms: tuple[Harm, ...] = ()
     bad_index: bool = False
     raised: bool = False
+    drifted: bool = False
+    """The run forward to this step gave other results than the real steps had."""
+    writers: tuple[Writer, ...] = ()
+    """What last wrote each of the step's variables between steps, where anything did."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,6 +41,8 @@ class Step:
     symptom: Symptom | None = None
     order: int = field(default=0, kw_only=True)
     """Sorts steps of different calls by time."""
+    finite: bool = field(default=True, kw_only=True)
+    """Whether the real step's results and the variables that it started from were finite."""
 
     @property
     def call(self) -> CallKind:
@@ -76,10 +82,13 @@ class Source(Protocol):
 
     @property
     def active(self) -> bool:
-        """Whether a call is running now."""
+        """Whether a call is running now, or a loop of `..._on_batch` calls is open."""
 
     def refresh(self) -> None:
         """Check the steps that ran since the last check, if this thread may."""
+
+    def resume(self) -> None:
+        """Finish the search for a faulty step, if the user interrupted it."""
 
     def is_replayed(self, step: Step) -> bool:
         """Whether `trace` answers without a replay."""
@@ -96,6 +105,9 @@ class Source(Protocol):
     def batch(self, step: Step) -> Any: ...
 
     def can_restore(self, step: Step) -> bool: ...
+
+    def has_trained_since(self, step: Step) -> bool:
+        """Whether the model has changed since the step's call ended."""
 
     def restore(self, step: Step) -> None:
         """Put back the weights and optimizer state from before the step."""

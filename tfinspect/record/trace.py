@@ -23,6 +23,8 @@ class Harm:
     """Whether it holds a NaN, and not only infinities."""
     dump: int | None = None
     """Its dump in a replay. `None` in a symptom, which describes the real step."""
+    is_buffer: bool = False
+    """A variable that no optimizer trains. An ignored layer may keep infinities there."""
 
     @property
     def ruins(self) -> bool:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfinspect.replay.graph import Body, Op
-from tfinspect.replay.tf_private import Tensor
+from tfinspect.graph.body import Body, Op
+from tfinspect.private.tf_private import Tensor
 
 STATELESS = {
     "RandomUniform": tf.raw_ops.StatelessRandomUniformV2,
@@ -22,7 +22,7 @@ STATELESS = {
 _PHILOX = 1
 
 
-class Position(NamedTuple):
+class StreamPosition(NamedTuple):
     """How much a trace had run before one of its steps."""
 
     steps: int
@@ -35,7 +35,7 @@ def has_fixed_shape(op: Op, body: Body) -> bool:
     return body.constant(op.inputs[0]) is not None
 
 
-def drawn_at(position: Position, op: Op, body: Body, shape: Sequence[int]) -> Tensor:
+def drawn_at(position: StreamPosition, op: Op, body: Body, shape: Sequence[int]) -> Tensor:
     count = math.prod(shape)
     if position.own_rows and not has_fixed_shape(op, body):
         before = count * position.rows // position.own_rows

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tfinspect.graph.body import Op
 from tfinspect.record import Array
 from tfinspect.record.ops import Indexing
-from tfinspect.replay.graph import Op
 
 
 class Stray(NamedTuple):

@@ -3,17 +3,20 @@
 from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from typing import NoReturn
 
 import tensorflow as tf
 
+from tfinspect.graph import patterns
+from tfinspect.graph.body import ALL_REDUCES, BRANCHES, CALLS, LOOPS, Op
+from tfinspect.graph.program import READS, Program
+from tfinspect.graph.variants import Tap
+from tfinspect.private import tf_private
+from tfinspect.private.tf_private import Tensor
 from tfinspect.record.ops import facts_of
-from tfinspect.replay import draws, kernels, patterns, program, tf_private
-from tfinspect.replay.graph import ALL_REDUCES, BRANCHES, CALLS, LOOPS, Op
+from tfinspect.replay import draws, kernels
 from tfinspect.replay.observer import Frame, Observer
-from tfinspect.replay.program import Program
 from tfinspect.replay.recorder import ITERATIONS_KEPT, Recorder
-from tfinspect.replay.rewrite import Tap
-from tfinspect.replay.tf_private import Tensor
 from tfinspect.replay.value import Value
 
 _UPDATES = {"AssignAddVariableOp": "AddV2", "AssignSubVariableOp": "Sub"}
@@ -24,8 +27,10 @@ class StopReplayError(Exception):
 
 
 class Interpreter:
+    """Runs the ops of one replay. It has copies of variables and tables, and no other handle."""
+
     def __init__(self, step: Program, known: dict[Hashable, Tensor], recorder: Recorder) -> None:
-        """`known` has values from the real step or, for a seeded draw, its `Position`.
+        """`known` has values from the real step or, for a seeded draw, its `StreamPosition`.
 
         Draws that are made afresh here are added, for the next replay.
         """
@@ -75,21 +80,28 @@ class Interpreter:
         if op.type in ("Identity", "IdentityN") and any(v.summary is None for v in inputs):
             return inputs  # Handles and lists pass as they are.
         effect = self._program.effect(op, frame.body)
+        if (effect or "Dataset" in op.type) and any(value.slot for value in inputs):
+            self._end(f"{op.type}, which writes variables in a function that cannot be followed")
         if effect == "side_effect" or op.type == "NoOp":
             return []
         if op.type in ALL_REDUCES:
             return self._run_all_reduce(op, frame, [values[ref] for ref in op.peers])
         if effect == "draw":
             return self.observer.outputs(op, frame, inputs, self._draw(op, frame, inputs), True)
+        if any(value.tensor is None and not value.slot for value in inputs):
+            self._end(f"{op.type}, which needs a resource that only the real step may use")
         try:
             if any(value.slot for value in inputs):
                 return self._run_on_variables(op, frame, inputs)
             return self._run_plain(op, frame, inputs)
         except tf.errors.OpError as error:
             reason = error.message.splitlines()[0].rpartition("}} ")[2]
-            self._recorder.note(f"The replay ends at {op.type} ({op.name}), which fails: {reason}")
             self.observer.failed(op, frame, inputs)
-            raise StopReplayError from None
+            self._end(f"{op.type} ({op.name}), which fails: {reason}")
+
+    def _end(self, where: str) -> NoReturn:
+        self._recorder.note(f"The replay ends at {where}{'' if where.endswith('.') else '.'}")
+        raise StopReplayError from None
 
     def _enter(self, op: Op, frame: Frame, function: str) -> Frame:
         # The ops of a loop or a branch already have its name in theirs; those of a call do not.
@@ -175,7 +187,7 @@ class Interpreter:
             written = [
                 kernels.read(handle, slot.tensor.dtype.as_datatype_enum)
                 for handle, slot in zip(handles, slots, strict=True)
-                if program.writes_variable(op.type)
+                if op.type not in READS
             ]
         for slot, tensor in zip(slots, written, strict=False):
             slot.value = self.observer.outputs(op, frame, operands, [tensor], True, slot.name)[0]
@@ -199,7 +211,7 @@ class Interpreter:
 
     def _draw(self, op: Op, frame: Frame, inputs: list[Value]) -> list[Tensor]:
         taps = [Tap(frame.path, ref) for ref in op.outputs]
-        if isinstance(position := self._known.get(taps[0]), draws.Position):
+        if isinstance(position := self._known.get(taps[0]), draws.StreamPosition):
             shape = tf_private.view(inputs[0].tensor).tolist()
             return [draws.drawn_at(position, op, frame.body, shape)]
         if taps[0] in self._known:
@@ -209,13 +221,12 @@ class Interpreter:
             tensors = [value.tensor for value in inputs]
             if "seed2" in op.attrs:  # Unseeded, so that no seeded kernel of the user's moves on.
                 drawn = kernels.run(op, tensors, seed=0, seed2=0)
-            elif op.type == "LookupTableFindV2" or not any(v.summary is None for v in inputs):
-                drawn = kernels.run(op, tensors) if not op.type.startswith("Collective") else []
+            elif op.type.startswith("Collective") or any(
+                value.tensor is None or value.tensor.dtype == tf.variant for value in inputs
+            ):
+                self._end(f"{op.type}, which cannot be repeated")
             else:
-                drawn = []
-            if not drawn:
-                self._recorder.note(f"The replay ends at {op.type}, which cannot be repeated.")
-                raise StopReplayError
+                drawn = kernels.run(op, tensors)
             self._known.update(zip(keys, drawn, strict=True))
         self._recorder.note(f"What {op.type} gave in the real step is not known; it ran afresh.")
         return [self._known[key] for key in keys]

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfinspect.graph.body import Op
+from tfinspect.private import tf_private
 from tfinspect.record import Array, Birth, as_real, is_numeric
 from tfinspect.record.ops import Flow, facts_of
-from tfinspect.replay import kernels, rows, tf_private
-from tfinspect.replay.graph import Op
+from tfinspect.replay import kernels, rows
 from tfinspect.replay.value import Taint, Value
 
 # The first executed birth wins the blame, so the later ones in a tensor can be let go.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tfinspect.replay.graph import Op
+from tfinspect.graph.body import Op
 from tfinspect.replay.value import Value
 
 _ANY = -1

@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfinspect.graph.body import NO_LABEL, Body, Label, Op
+from tfinspect.graph.program import Program
+from tfinspect.private import tf_private
+from tfinspect.private.tf_private import Tensor
 from tfinspect.record import IndexFault, Node, Summary, summarise
 from tfinspect.record.ops import facts_of
-from tfinspect.replay import indices, lineage, lists, rows, tf_private
-from tfinspect.replay.graph import NO_LABEL, Body, Label, Op
+from tfinspect.replay import indices, lineage, lists, rows
 from tfinspect.replay.heap import Heap
-from tfinspect.replay.program import Program
 from tfinspect.replay.recorder import Draft, Recorder
-from tfinspect.replay.tf_private import Tensor
 from tfinspect.replay.value import Rows, Slot, Value
 
 _SHAPE_ONLY = frozenset(
@@ -69,7 +70,7 @@ class Observer:
         return node
 
     def batch(self, name: str, tensor: Tensor, layout: Rows | None, leaf: int | None) -> Value:
-        if tensor.dtype in (tf.resource, tf.variant):
+        if tensor is None or tensor.dtype == tf.variant:
             return Value(tensor, rows=Rows(None, None), data=True)
         if layout is not None and layout.axis == 0 and layout not in self._rows:
             self._rows.append(layout)
@@ -99,7 +100,8 @@ class Observer:
             from_iterator = any(value.rows == Rows(None, None) for value in containers)
         values = []
         for slot, tensor in enumerate(tensors):
-            value = Value(tensor, data=data)
+            # A handle that an op makes may name one of the user's resources, so it is dropped.
+            value = Value(None if tensor.dtype == tf.resource else tensor, data=data)
             values.append(value)
             if tensor.dtype == tf.variant:
                 value.items = lists.contents(op, containers)
@@ -124,7 +126,7 @@ class Observer:
         if slot.value is not None:
             return self.outputs(op, frame, [slot.value], [slot.tensor], variable=slot.name)[0]
         summary = summarise(tf_private.view(slot.tensor))
-        slot.finite_before = not summary.non_finite
+        slot.before = summary
         node = self._node(op, frame, True, variable=slot.name)
         if summary.non_finite:
             owner = node.layer_path if slot.role == "weight" else None

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from tfinspect.graph.body import Op
+from tfinspect.private import tf_private
 from tfinspect.record import Array
 from tfinspect.record.ops import facts_of
-from tfinspect.replay import kernels, tf_private
-from tfinspect.replay.graph import Op
+from tfinspect.replay import kernels
 from tfinspect.replay.value import Rows, Value
 
 _COLUMNS_MOST = 1 << 12

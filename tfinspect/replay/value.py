@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from tfinspect.private.tf_private import Tensor
 from tfinspect.record import Array, Role, Summary
-from tfinspect.replay.tf_private import Tensor
 
 Taint = dict[int, Array | None]
 """For each birth, a mask of the elements it accounts for. `None` is all of its kind."""
@@ -48,10 +48,19 @@ class Slot:
     name: str
     role: Role
     tensor: Tensor
+    is_buffer: bool = False
     value: Value | None = None
     """Set by the first op that uses it."""
-    finite_before: bool = True
+    before: Summary = field(default_factory=lambda: Summary(0))
     written: bool = False
+
+    @property
+    def was_harmed(self) -> bool:
+        """Whether the step wrote its first non-finite value, or its first NaN."""
+        after = self.value.summary if self.written and self.value else None
+        if after is None:
+            return False
+        return not self.before.nan if after.nan else bool(after.inf and not self.before.non_finite)
 
     def release(self) -> None:
         """After its last use, only the summary of its new value is needed."""

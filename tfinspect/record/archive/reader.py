@@ -55,6 +55,12 @@ class SavedSource:
     def refresh(self) -> None:
         """A saved run does not grow."""
 
+    def resume(self) -> None:
+        """It has no search to finish."""
+
+    def has_trained_since(self, step: Step) -> bool:
+        return False
+
     def retire(self) -> None:
         """Nothing here could be recomputed, so nothing is given back."""
 

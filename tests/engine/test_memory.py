@@ -1,0 +1,128 @@
+import threading
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+import tfinspect
+from tests.models import Apply, assert_identical, data, fit, log_net, net, watched_fit
+from tfinspect import history
+from tfinspect.execute import variables
+from tfinspect.monitor import folding
+from tfinspect.record import NotKeptError
+from tfinspect.replay import recorder
+
+
+def test_a_value_outside_the_budget_is_the_same_value():
+    def tensors(memory):
+        keras.utils.set_random_seed(0)
+        noise = Apply(lambda x: x + tf.random.normal(tf.shape(x)))
+        model = net(layers.Dense(4), noise, layers.Dropout(0.5))
+        run = watched_fit(model, *data(), {"memory": memory, "steps": [1, 2, 3]})
+        return [[d.get_tensor() for d in step.dumps[::7]] + [step.batch] for step in run.steps]
+
+    assert_identical(tensors(0), tensors(2**28))
+
+
+def test_snapshots_beyond_the_budget_go_to_disk_and_still_restore():
+    model = net(layers.Dense(64))
+    start = model.get_weights()
+    run = watched_fit(model, *data(80), {"memory": 0, "steps": range(10)})
+    assert [step.number for step in run.steps] == list(range(10))
+    assert sum(not kept.is_spilled for kept in run.source.shelf.all()) == 2
+    run.restore(0)
+    assert_identical(model.get_weights(), start)
+
+
+@pytest.mark.parametrize("steps_per_execution", [1, 4])
+def test_a_step_that_is_asked_for_has_its_own_batch_and_weights(steps_per_execution):
+    (x, y), model = data(64), net(steps_per_execution=steps_per_execution)
+    run = watched_fit(model, x, y, {"steps": 5})
+    (step,) = (step for step in run.steps if step.number == 5)
+    np.testing.assert_array_equal(step.batch[0], x[40:48])
+    run.restore(step)
+    keras.utils.set_random_seed(0)
+    reference = net()
+    fit(reference, x[:40], y[:40])
+    np.testing.assert_allclose(model.get_weights()[0], reference.get_weights()[0], rtol=1e-6)
+
+
+def test_recorded_steps_do_not_grow_with_steps_calls_or_runs():
+    model, (x, y) = net(), data()
+    assert len(watched_fit(model, x, y, epochs=60).steps) == 2
+    with tfinspect.capture() as run:
+        for _ in range(folding.CALLS_WITH_HEALTHY_STEPS + 6):
+            model.predict(x, verbose=0)
+    assert len(run.steps) == folding.CALLS_WITH_HEALTHY_STEPS + 1
+    for _ in range(history.KEPT_RUNS):
+        with pytest.warns(RuntimeWarning, match="watched nothing"), tfinspect.capture():
+            pass
+    assert run not in history.recent().values()
+
+
+def test_a_fault_in_each_of_many_calls_is_counted_and_not_kept(monkeypatch):
+    monkeypatch.setattr(folding, "CALLS_WITH_HEALTHY_STEPS", 2)
+    model = log_net()
+    with tfinspect.capture() as run:
+        for _ in range(8):
+            model.predict(np.zeros((2, 4)), verbose=0)
+    assert (run.origin.count, len(run.steps), len(run.calls)) == (8, 3, 3)
+    assert "8 calls, 8 steps" in str(run)
+
+
+def test_a_healthy_verdict_needs_no_replay():
+    run = watched_fit(net(), *data())
+    assert run.origin is None
+    assert not any(map(run.source.is_replayed, run.steps))
+
+
+def test_another_thread_reads_only_finished_records_during_a_call():
+    seen = []
+
+    def look():
+        with pytest.raises(NotKeptError, match="once the running call has ended"):
+            _ = tfinspect.last().steps[0].dumps
+        seen.append(tfinspect.last().findings)
+
+    def from_another_thread(batch, logs):
+        thread = threading.Thread(target=look)
+        thread.start()
+        thread.join()
+
+    callback = keras.callbacks.LambdaCallback(on_train_batch_end=from_another_thread)
+    watched_fit(net(), *data(), callbacks=[callback])
+    assert seen == [[]] * 4
+
+
+def test_a_step_too_large_keeps_its_ends_and_its_origin(monkeypatch):
+    monkeypatch.setattr(recorder, "DUMPS_MOST", 300)
+
+    @tfinspect.watch
+    @tf.function
+    def total(x):
+        result = 0.0
+        for i in tf.range(200.0):
+            result += x / (i - 120.0)
+        return result
+
+    total(tf.constant(1.0))
+    origin = total.run.origin
+    iterations = {d.iteration for d in origin.recorded.dumps if d.op_type == "RealDiv"}
+    assert origin.dump.iteration == 120
+    assert {0, 120, 199} <= iterations
+    assert len(iterations) < 60
+    assert "keeps only its first and last iterations" in str(total.run)
+
+
+def test_results_that_are_read_late_give_the_same_origin(monkeypatch):
+    """This is the path that an accelerator takes."""
+    monkeypatch.setattr(variables, "is_on_host", lambda tensor: False)
+    x, y = data(160)
+    x[83, 1] = -1.0
+    model = log_net()
+    run = watched_fit(model, x, y)
+    assert (run.origin.step, run.origin.samples) == (10, (83,))
+    assert run.calls[0].step_count > 11
+    assert np.isfinite(model.get_weights()[0]).all()

@@ -1,0 +1,70 @@
+"""How watching starts: `capture`, `Callback`, `watch` and `--on`.
+
+TensorFlow is imported on first use.
+"""
+
+import os
+from collections.abc import Iterable
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tfinspect.options import DEFAULT_MEMORY, Options, require_keras_3_on_tensorflow
+
+if TYPE_CHECKING:
+    from tfinspect.entry.callback import Callback
+    from tfinspect.entry.function import Watched
+    from tfinspect.entry.session import Session
+    from tfinspect.entry.standing import Standing
+
+__all__ = ["Callback", "Session", "Standing", "capture", "watch"]
+
+_LAZY = {"Callback": "callback", "Session": "session", "Standing": "standing"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    require_keras_3_on_tensorflow()
+    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
+
+
+def capture(
+    *,
+    ignore: object = (),
+    stop: bool = True,
+    steps: int | Iterable[int] = (),
+    memory: int = DEFAULT_MEMORY,
+    save_to: str | os.PathLike[str] | None = None,
+) -> "Session":
+    """Watch every Keras call in a `with` block, which gives the `Run`.
+
+    Args:
+        ignore: Layers whose infinities are intended: names, paths, globs or `Layer` objects.
+        stop: End a `fit` that has ruined its weights, and put the last good ones back.
+        steps: Further step numbers to record.
+        memory: Bytes for kept values, batches and snapshots, apart from the newest two snapshots.
+        save_to: Where to save the run whenever a call ends or raises.
+    """
+    options = Options.of(ignore=ignore, stop=stop, steps=steps, memory=memory, save_to=save_to)
+    session: Session = __getattr__("Session")(options)
+    return session
+
+
+def watch(
+    function: Any,
+    *,
+    ignore: object = (),
+    stop: bool = True,
+    steps: int | Iterable[int] = (),
+    memory: int = DEFAULT_MEMORY,
+    save_to: str | os.PathLike[str] | None = None,
+) -> "Watched":
+    """Wrap a `tf.function` so that each call is one watched step. `.run` is its `Run`.
+
+    The options are those of `capture`. `stop` has no effect, since the loop is the caller's.
+    """
+    options = Options.of(ignore=ignore, stop=stop, steps=steps, memory=memory, save_to=save_to)
+    require_keras_3_on_tensorflow()
+    from tfinspect.entry.function import Watched
+
+    return Watched(function, options)

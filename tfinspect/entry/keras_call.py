@@ -1,0 +1,219 @@
+"""One fit, evaluation or prediction. It alone decides what a fit does about a fault."""
+
+import threading
+import weakref
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfinspect import guard
+from tfinspect.entry import patches
+from tfinspect.entry.watched_call import WatchedCall
+from tfinspect.execute.keras_steps import KerasSteps
+from tfinspect.execute.variables import Variable
+from tfinspect.monitor.monitor import Plan
+from tfinspect.monitor.recording import Recording
+from tfinspect.monitor.repeats import Judgement
+from tfinspect.monitor.window import Fault
+from tfinspect.private import keras_private
+from tfinspect.record import CallKind
+from tfinspect.samples.tables import Data
+
+
+class KerasCall(WatchedCall):
+    """It is attached while Keras runs. A fit's validation and an `..._on_batch` loop are attached
+    many times, and in between they do not keep the model alive."""
+
+    def __init__(
+        self,
+        recording: Recording,
+        model: keras.Model,
+        kind: CallKind,
+        on_batch: bool = False,
+        fit: "KerasCall | None" = None,
+    ) -> None:
+        """With `fit`, this is the one call that all of that fit's validations make up."""
+        self.model, self.on_batch, self.fit = weakref.ref(model), on_batch, fit
+        self._validation: KerasCall | None = None
+        self._validation_data: Data | None = None
+        self._steps: KerasSteps | None = None
+        self._callbacks_wait = False
+        nested = fit is None and patches.innermost() is not None
+        super().__init__(recording, kind, model.name, validation=fit is not None, nested=nested)
+
+    @property
+    def active(self) -> bool:
+        return self.running or (self.on_batch and not self.closed)
+
+    def attach(self, frame: FrameType, data: Data | None, held_out: Data | None = None) -> None:
+        """Stand in for the model's step function on this thread, until `frame` returns."""
+        self._frame, self._first_row, self.thread = frame, 0, threading.get_ident()
+        self._data, self._validation_data = data, held_out
+        if self.fit is not None:
+            self._epoch, self._data = self.fit._epoch, self.fit._validation_data
+        with self.guard:
+            patches.attach(self)
+
+    def validation(self) -> "KerasCall":
+        self._validation = self._validation or KerasCall(
+            self.recording, self.model(), "evaluate", fit=self
+        )
+        return self._validation
+
+    def run_function(self, function: Any, source: Any, caller: FrameType) -> Any:
+        """What Keras gets when it calls the model's train, test or predict function."""
+        __tracebackhide__ = True
+        if self._frame is None or self._frame.f_code.co_name != self.call.kind:
+            return self._run_turns(function, source, caller)
+        # A `Callback` attached it. Keras tells that of no exception, and of no other call.
+        if caller is not self._frame:
+            self.refresh()
+            return function(source)
+        try:
+            return self._run_turns(function, source, caller)
+        except (StopIteration, tf.errors.OutOfRangeError):
+            raise  # The data has ended, and the call goes on.
+        except BaseException as error:
+            self.detach(error)
+            if self.fit is not None:
+                self.fit.detach(error)
+            raise
+
+    def _run_turns(self, function: Any, source: Any, caller: FrameType) -> Any:
+        __tracebackhide__ = True
+        turns = None
+        if not self.guard.failed:
+            with self.guard:
+                if self._steps is None or self._steps.function is not function:
+                    model, eager = self.model(), lambda: self.eager
+                    self._steps = KerasSteps(model, function, self.call.kind, eager)
+                if self._first_row == 0 and self.call.kind == "fit" and not self.on_batch:
+                    self._begin_epoch(caller)
+                turns = self._steps.turns(source, from_dataset=not self.on_batch)
+        if not turns or self._steps is None:
+            return function(source)
+        results = []
+        for turn in turns:
+            results.append(self.step(*turn))
+            if self.call.stopped:
+                break
+        return self._steps.result(results)
+
+    def _begin_epoch(self, fit: FrameType) -> None:
+        self._epoch, callbacks = keras_private.state_of(fit)
+        self._callbacks_wait = any(map(_looks_at_each_batch, callbacks))
+
+    def _plan(self, plan: Plan) -> Plan:
+        optimizer = getattr(self.model(), "optimizer", None)
+        optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+        if self.call.kind != "fit" or not isinstance(optimizer, keras.Optimizer):
+            return plan
+        try:
+            rate = float(keras.ops.convert_to_numpy(optimizer.learning_rate))
+        except Exception:  # A custom step may not use the optimizer at all.
+            guard.logger.info("The learning rate cannot be read.", exc_info=True)
+            rate = None
+        self.recording.update(self.call, optimizer=type(optimizer).__name__, learning_rate=rate)
+        steps_before = int(keras.ops.convert_to_numpy(optimizer.iterations))
+        return plan._replace(reads_at_once=self._callbacks_wait, steps_before=steps_before)
+
+    def _inherited(self) -> Iterable[Variable]:
+        """So that going back to a validation step restores the optimizer too."""
+        return self.fit.monitor.variables.values() if self.fit else ()
+
+    def end_epoch(self) -> None:
+        """Before validation or a callback sees the weights."""
+        self.check()
+        self._first_row = 0
+
+    @property
+    def _may_stop(self) -> bool:
+        return self.call.kind == "fit" and not self.on_batch and self.recording.options.stop
+
+    def _goes_on_after(self, fault: Fault, judgement: Judgement) -> bool:
+        if not (judgement.ruins and self._may_stop):
+            return True
+        if self.running:
+            self._stop(fault.moment.position.number)
+        return False
+
+    def _stop(self, number: int) -> None:
+        model: keras.Model = self.model()
+        model.stop_training = True
+        self.recording.update(self.call, stopped=True)
+        self.recording.go_back(self.call, number)
+
+    def detach(self, error: BaseException | None = None) -> None:
+        """Keras has returned or raised."""
+        if self.closed:
+            return
+        try:
+            if error is not None:
+                self.recording.update(self.call, raised=type(error).__name__)
+            if error is not None or not (self.on_batch or self.fit):
+                self.close()
+            elif self.fit:
+                self.check()
+                self.monitor.stop_listening()
+        finally:
+            patches.detach(self)
+            self._frame = self._steps = None
+        if self.fit is None and (not self.on_batch or self.closed or self.recording.has_news):
+            self.recording.report()
+
+    def close(self) -> None:
+        if self._validation is not None:
+            self._validation.close()
+        super().close()
+
+    def _check_at_rest(self) -> None:
+        super()._check_at_rest()
+        # Callbacks run after the last step, and even after a stop.
+        if (self.call.stopped or self.call.spoilt_by) and self._may_stop and self.running:
+            with self.guard:
+                weights = self.monitor.variables.weakly()
+                if not weights.are_sound(weights.read()):
+                    self.recording.go_back(self.call, self.call.step_count - 1)
+
+    def withdraw(self) -> None:
+        """Give way to a watcher further in, before the first step."""
+        patches.detach(self)
+        self._end()
+        self.recording.withdraw(self.call)
+
+    def _catch_up(self) -> None:
+        was_attached, self._interrupted = self._frame is not None, False
+        if was_attached:  # Keras raised, and nobody was told.
+            self.recording.update(self.call, raised=self.call.raised or "an exception")
+            patches.detach(self)
+        if was_attached or self.call.raised:
+            self.close()
+        else:
+            self._check_at_rest()
+        if was_attached or self.recording.has_news:
+            self.recording.report()
+
+
+def _looks_at_each_batch(callback: keras.callbacks.Callback) -> bool:
+    """Keras waits for the device before such a callback runs, so reading late gains nothing."""
+    if isinstance(callback, keras.callbacks.ProgbarLogger):
+        return False
+    hooks = "on_batch_end", "on_train_batch_end"
+    return any(
+        getattr(getattr(callback, hook), "__func__", None) is not getattr(_PLAIN_CALLBACK, hook)
+        for hook in hooks
+    )
+
+
+_PLAIN_CALLBACK = keras.callbacks.Callback
+
+
+def refuse_tpu(model: keras.Model | None) -> None:
+    strategy = getattr(model, "distribute_strategy", None) or tf.distribute.get_strategy()
+    if isinstance(strategy, tf.distribute.TPUStrategy | tf.distribute.experimental.TPUStrategy):
+        raise RuntimeError(
+            "tfinspect cannot watch a TPUStrategy: a TPU's steps cannot be replayed."
+        )

@@ -1,0 +1,180 @@
+"""Watch every Keras call in a block."""
+
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Callable
+from functools import partial
+from types import TracebackType
+from typing import Any
+
+import keras
+
+from tfinspect import guard
+from tfinspect.entry import patches
+from tfinspect.entry.keras_call import KerasCall, refuse_tpu
+from tfinspect.execute.batch import KERAS_PARTS, keras_parts
+from tfinspect.monitor import monitor
+from tfinspect.monitor.recording import Recording
+from tfinspect.options import Options
+from tfinspect.private import keras_private
+from tfinspect.record import CallKind
+from tfinspect.run import Run
+from tfinspect.samples.tables import Data
+
+_METHODS: dict[str, CallKind] = {
+    "fit": "fit",
+    "evaluate": "evaluate",
+    "predict": "predict",
+    "train_on_batch": "fit",
+    "test_on_batch": "evaluate",
+    "predict_on_batch": "predict",
+}
+
+
+class Watcher:
+    """Gets the Keras calls of its own thread, and those of threads that have no watcher."""
+
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+        self.loops: dict[tuple[int, CallKind, threading.Thread], KerasCall] = {}
+        """The `..._on_batch` calls of one model on one thread are the steps of one call."""
+        self._lock = threading.RLock()
+
+    def recording(self, on_batch: bool) -> Recording:
+        """The one for a call that is beginning."""
+        raise NotImplementedError
+
+    def switch_on(self, outermost: bool = False) -> None:
+        self.thread = threading.get_ident()
+        _watchers.add(self, first=outermost)
+
+    def switch_off(self) -> None:
+        _watchers.remove(self)
+        self.end_loops()
+
+    def call_for(self, model: keras.Model, kind: CallKind, on_batch: bool) -> KerasCall:
+        if not on_batch:
+            return KerasCall(self._recording_for(on_batch), model, kind)
+        key = id(model), kind, threading.current_thread()
+        with self._lock:
+            if (
+                key not in self.loops
+                or self.loops[key].model() is not model
+                or self.loops[key].closed
+            ):
+                self._close(
+                    [k for k, c in self.loops.items() if not (c.model() and k[2].is_alive())]
+                )
+                self.loops[key] = KerasCall(self._recording_for(on_batch), model, kind, on_batch)
+            return self.loops[key]
+
+    def _recording_for(self, on_batch: bool) -> Recording:
+        """A call that is made inside another, as from a callback, belongs to that one's run."""
+        outer = patches.innermost()
+        return outer.recording if outer and self.owns(outer.recording) else self.recording(on_batch)
+
+    def owns(self, recording: Recording) -> bool:
+        return False
+
+    def end_loops(self) -> None:
+        patches.clear_abandoned()
+        with self._lock:
+            self._close(list(self.loops))
+
+    def _close(self, keys: list[Any]) -> None:
+        calls = [self.loops.pop(key) for key in keys]
+        for call in calls:
+            if not call.running:
+                call.close()
+        for recording in {call.recording for call in calls}:
+            recording.report()
+
+
+class Session(Watcher):
+    """A `with` block, all of whose calls make one run."""
+
+    def __init__(self, options: Options, quiet: bool = False) -> None:
+        super().__init__()
+        self._options, self._quiet = options, quiet
+
+    def recording(self, on_batch: bool) -> Recording:
+        return self._recording
+
+    def __enter__(self) -> Run:
+        self._recording = Recording(self._options, self._quiet)
+        self._steps_before = monitor.steps_watched()
+        self.switch_on()
+        return self._recording.run
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.switch_off()
+        self._recording.finish()
+        is_empty = not self._recording.run.calls and monitor.steps_watched() == self._steps_before
+        if is_empty and error is None and not self._quiet:
+            guard.warn(
+                "tfinspect.capture watched nothing: no Keras fit, evaluate or predict ran in it. "
+                "For a custom loop, wrap its tf.function in tfinspect.watch."
+            )
+
+
+def _watched(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    kind, on_batch = _METHODS[name], name.endswith("_on_batch")
+    parameters = list(inspect.signature(method).parameters)[1:]
+
+    @functools.wraps(method)
+    def watched(model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        refuse_tpu(model)
+        given = dict(zip(parameters, args, strict=False)) | kwargs
+        call = guard.optional(partial(_call_for, model, kind, on_batch, given), None)
+        if call is None:
+            return method(model, *args, **kwargs)
+        try:
+            parts = {part: given.get(part) for part in KERAS_PARTS}
+            call.attach(sys._getframe(), Data(parts), _held_out(parts, given))
+            result = method(model, *args, **kwargs)
+        except BaseException as error:
+            call.detach(error)
+            raise
+        call.detach()
+        return result
+
+    return watched
+
+
+_watchers = patches.ClassPatch(
+    lambda: {name: _watched(name, getattr(keras.Model, name)) for name in _METHODS}
+)
+
+
+def _call_for(
+    model: keras.Model, kind: CallKind, on_batch: bool, given: dict[str, Any]
+) -> KerasCall | None:
+    patches.clear_abandoned()
+    if given.get(keras_private.VALIDATION_FLAG):
+        fit: KerasCall | None = patches.innermost(model, "fit")
+        return fit.validation() if fit else None
+    watchers = _watchers.users
+    own = [watcher for watcher in watchers if watcher.thread == threading.get_ident()]
+    watcher: Watcher | None = next(reversed(own or watchers), None)
+    return watcher.call_for(model, kind, on_batch) if watcher else None
+
+
+def _held_out(parts: dict[str, Any], given: dict[str, Any]) -> Data | None:
+    """Keras checks these arguments later, so here they may be anything."""
+    data, split = given.get("validation_data"), given.get("validation_split")
+    if isinstance(data, tuple | list) and 1 <= len(data) <= len(KERAS_PARTS):
+        return Data(keras_parts(data))
+    shape = (
+        getattr(next(iter(keras.tree.flatten(parts["x"])), None), "shape", None) if split else None
+    )
+    if data is None and shape and isinstance(split, float):
+        return Data(parts, offset=int(shape[0] * (1.0 - split)))
+    return None

@@ -1,0 +1,1 @@
+"""Run a step: for real on the user's variables, or again on a snapshot."""

@@ -1,0 +1,169 @@
+"""A step that is a `tf.function`'s trace."""
+
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import tensorflow as tf
+
+from tfinspect import guard
+from tfinspect.execute import variables
+from tfinspect.execute.executable import Executable, Rerun, Tapped, tables_of, uses_of
+from tfinspect.execute.outline import index_checks, outline
+from tfinspect.execute.snapshot import Snapshot
+from tfinspect.execute.variables import Variable
+from tfinspect.graph import tracing
+from tfinspect.graph.body import parse
+from tfinspect.graph.program import Program
+from tfinspect.graph.variants import Tap, Variant
+from tfinspect.private import tf_private
+from tfinspect.private.tf_private import Concrete, Tensor
+from tfinspect.record import CallKind
+from tfinspect.replay import kernels, step
+
+_UNCHECKED = "Indices that {} are not checked at every step, so a bad one can pass unseen."
+
+_made: "WeakKeyDictionary[Concrete, Compiled]" = WeakKeyDictionary()
+
+
+def compiled(
+    function: Any, concrete: Concrete, inputs: Sequence[Tensor], kind: CallKind, model: str | None
+) -> "Compiled":
+    """There is one for each trace, for as long as the trace lives."""
+    if concrete not in _made:
+        labels = tracing.labels_of(function, concrete)
+        name = tf_private.function_name(concrete)
+        program = Program(parse(tf_private.function_def(name), labels[name]), labels, kind, model)
+        _made[concrete] = Compiled(concrete, program, inputs)
+    return _made[concrete]
+
+
+class Compiled(Executable):
+    """It holds neither its trace nor a variable, so a recorded step keeps no model alive."""
+
+    is_compiled = True
+
+    def __init__(self, concrete: Concrete, program: Program, inputs: Sequence[Tensor]) -> None:
+        known = variables.described(concrete.variables)
+        super().__init__(uses_of(program, inputs, known), tables_of(program, inputs))
+        self.program, self.outline = program, outline(program, concrete.structured_outputs)
+        self._name = tf_private.function_name(concrete)
+        self._names = {key: variable.name for key, variable in known.items()}
+        tf_private.pack_results(concrete, concrete.outputs)  # After a step, it is too late to fail.
+
+        effects = [(place, program.effect(place.op, place.body)) for place in program.places]
+        drawing = [place for place, effect in effects if effect == "draw"]
+        self._has_effects = any(effect or place.op.peers for place, effect in effects)
+        self.seeded = any(place.has_seeded_kernel for place in drawing)
+        # A seeded kernel keeps its place in the stream inside itself. Once it has run, the
+        # function that holds it cannot be exchanged for one with more outputs.
+        self._may_tap = not self.seeded or tracing.was_labelled(concrete)
+        self.draws = [Tap(p.path, ref) for p in drawing if p.can_be_tapped for ref in p.op.outputs]
+        untapped = [place for place in drawing if not (place.can_be_tapped and self._may_tap)]
+        opaque = any(use.opaque for use in self.uses.values())
+        self.can_rerun = not opaque and all("seed2" in place.op.attrs for place in untapped)
+        self.reruns_exactly = self.can_rerun and not untapped
+
+        checks, unreachable = index_checks(program)
+        self.index_checks = checks if self._may_tap else []
+        self.gaps = [_UNCHECKED.format("are used inside a loop or a branch")] if unreachable else []
+        if checks and not self._may_tap:
+            self.gaps.append(_UNCHECKED.format("stand beside seeded tf.random ops that have run"))
+        self._tapping: Variant | None = None
+        self._tapping_has_run = False
+        self._muted: dict[bool, Variant] = {}
+
+    @property
+    def needed_taps(self) -> list[Tap]:
+        """What every step must give beside its results."""
+        indices = [tap for check in self.index_checks for tap in check.taps.values()]
+        return [*indices, *self.draws] if self._may_tap else []
+
+    def variables_among(self, inputs: Sequence[Tensor]) -> dict[int, Variable]:
+        return {
+            i: Variable(inputs[i], self._names.get(id(inputs[i]), f"variable {i}"), use)
+            for i, use in self.uses.items()
+        }
+
+    def run(
+        self, concrete: Concrete, inputs: list[Tensor], with_shares: bool
+    ) -> tuple[list[Tensor], Tapped]:
+        """The real step. `with_shares` also taps what it adds to each running metric."""
+        wanted = self.index_checks or self.draws or (with_shares and not self.seeded)
+        if not (wanted and self._may_tap):
+            return self._call(concrete, self._name, inputs, 0), {}
+        variant = self._tapping or self._make_tapping(concrete)
+        try:
+            outputs = self._call(concrete, variant.name, inputs, len(variant.taps))
+        except tf.errors.OpError:
+            if self._tapping_has_run or not self.program.top.xla:
+                raise
+            # XLA fails before it writes anything. If the plain step runs, the taps were at fault.
+            outputs = self._call(concrete, self._name, inputs, 0)
+            if self.index_checks:
+                self.gaps = [*self.gaps, _UNCHECKED.format("XLA cannot give out")]
+            self.index_checks, self._may_tap = [], False
+            return outputs, {}
+        self._tapping_has_run = True
+        return self._split(outputs, variant)
+
+    def _call(self, concrete: Concrete, name: str, inputs: list[Tensor], extra: int) -> Any:
+        try:
+            count = len(self.outline.results) + extra
+            return tf_private.call_function(name, inputs, count, concrete)
+        except tf.errors.OpError as error:
+            guard.let_pass(error)
+            raise
+
+    def _split(self, outputs: list[Tensor], variant: Variant) -> tuple[list[Tensor], Tapped]:
+        count = len(self.outline.results)
+        return outputs[:count], dict(zip(variant.taps, outputs[count:], strict=True))
+
+    def _make_tapping(self, concrete: Concrete) -> Variant:
+        shares = [tap for taps in self.outline.running.values() for tap in taps]
+        variant = Variant(self.program, self._name, self.needed_taps + shares)
+        if self.seeded:  # The stream now lives in the variant, so later calls must use it too.
+            count = len(self.outline.results)
+            total = count + len(variant.taps)
+            tf_private.redirect(
+                concrete, lambda flat: tf_private.run_function(variant.name, total, flat)[:count]
+            )
+        self._tapping = variant
+        return variant
+
+    def rerun(self, snapshot: Snapshot, taps: Sequence[Tap] = ()) -> Rerun:
+        inputs = [self._stand_in(snapshot, position) for position in range(len(snapshot.inputs))]
+        count = len(self.outline.results)
+        if self._has_effects or self.index_checks or taps:
+            variant = self._muted_variant(all(tap in snapshot.draws for tap in self.draws), taps)
+            fed = inputs + [snapshot.draws[tap] for tap in variant.feeds]
+            flat = tf_private.run_function(variant.name, count + len(variant.taps), fed)
+            outputs, tapped = self._split(flat, variant)
+        else:  # The original needs no second compilation.
+            outputs, tapped = tf_private.run_function(self._name, count, inputs), {}
+        written = {
+            str(snapshot.inputs[position]): kernels.read(inputs[position], use.dtype)
+            for position, use in self.uses.items()
+            if use.written
+        }
+        return Rerun(snapshot.variables | written, outputs, tapped)
+
+    def _stand_in(self, snapshot: Snapshot, position: int) -> Tensor:
+        """One input of a rerun. No handle that it gives is the user's."""
+        given = snapshot.inputs[position]
+        if isinstance(given, str):
+            value = snapshot.variables[given]
+            is_metric = self.uses[position].role == "metric"
+            return kernels.new_variable(step.cleared(value) if is_metric else value)
+        if position in self._tables:
+            return self._tables[position].copy()
+        return kernels.new_variable(tf.constant(False)) if given is None else given
+
+    def _muted_variant(self, feeds_draws: bool, taps: Sequence[Tap]) -> Variant:
+        """A copy without side effects, which takes the real step's draws if they are known."""
+        feeds = self.draws if feeds_draws else ()
+        if taps:
+            return Variant(self.program, self._name, taps, feeds, muted=True)
+        if feeds_draws not in self._muted:
+            self._muted[feeds_draws] = Variant(self.program, self._name, (), feeds, muted=True)
+        return self._muted[feeds_draws]

@@ -1,0 +1,111 @@
+"""Steps that are about to run: a job is one step, and an execution runs one or several."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import tensorflow as tf
+
+from tfinspect import guard
+from tfinspect.execute import batch
+from tfinspect.execute.batch import Batch
+from tfinspect.execute.compiled import Compiled
+from tfinspect.execute.executable import Executable, Tapped
+from tfinspect.execute.snapshot import Snapshot
+from tfinspect.execute.variables import State, Variable, Variables
+from tfinspect.private import tf_private
+from tfinspect.private.tf_private import Concrete, Tensor
+
+
+class NotWatchableError(Exception):
+    """A step that has to run unwatched. The message says why."""
+
+
+class Job(NamedTuple):
+    """An executable with the batch and the variables that one step gives it."""
+
+    executable: Executable
+    variables: Mapping[int, Variable]
+    """By position among the inputs."""
+    rows: int
+    size: int
+    """The bytes that holding the batch keeps alive."""
+    batch: Callable[[], Batch]
+    """A batch that went through Keras's compiled loop is unpacked only if it is needed."""
+    concrete: Concrete | None = None
+    """Held so that TensorFlow keeps the function for a rerun."""
+
+    def snapshot(self, paths: Variables, state: State, draws: Mapping[Any, Any]) -> Snapshot:
+        """This step, started from `state`."""
+        held = self.batch()
+        inputs = tuple(
+            paths.path_of(tensor) if position in self.variables else _value(tensor)
+            for position, tensor in enumerate(held.inputs)
+        )
+        drawn = {tap: draws[tap] for tap in self.executable.draws if tap in draws}
+        feeds = batch.feeds(held.parts, held.inputs)
+        return Snapshot(batch.without_handles(held.data), inputs, feeds, state, drawn)
+
+
+def _value(tensor: Tensor) -> Tensor | None:
+    return None if tensor.dtype == tf.resource else tensor
+
+
+class Outcome(NamedTuple):
+    """What an execution did."""
+
+    jobs: Sequence[Job]
+    outputs: Sequence[Tensor] | None
+    """The flat results of the last job. `None` if it raised or was interrupted."""
+    tapped: Tapped
+    met: Mapping[int, Tensor] = {}
+    """The earlier values of variables that only running it showed, by the `id` of the handle."""
+
+
+class Execution(Protocol):
+    """One trip into TensorFlow. It runs once."""
+
+    @property
+    def variables(self) -> Iterable[Variable]:
+        """Those that it is known to touch."""
+
+    def run(self, with_shares: bool) -> Any:
+        """Gives the caller's result. `with_shares` taps what it adds to the running metrics."""
+
+    def outcome(self, raised: bool) -> Outcome:
+        """What is known afterwards, whether it finished, `raised` in an op, or was interrupted."""
+
+
+class Single:
+    """The execution of one compiled step."""
+
+    def __init__(self, job: Job) -> None:
+        self.variables = job.variables.values()
+        self._job = job
+        self._given: tuple[Sequence[Tensor] | None, Tapped] = None, {}
+
+    def run(self, with_shares: bool) -> Any:
+        job = self._job
+        assert isinstance(job.executable, Compiled)
+        self._given = outputs, _ = job.executable.run(job.concrete, job.batch().inputs, with_shares)
+        return tf_private.pack_results(job.concrete, outputs)
+
+    def outcome(self, raised: bool) -> Outcome:
+        return Outcome((self._job,), *self._given)
+
+
+class Grouped:
+    """The execution of several steps by a compiled loop of Keras's."""
+
+    def __init__(self, jobs: Sequence[Job], loop: Callable[[], Any]) -> None:
+        self.variables = jobs[0].variables.values()
+        self._jobs, self._loop = jobs, loop
+        self._outputs: Sequence[Tensor] | None = None
+
+    def run(self, with_shares: bool) -> Any:
+        with guard.users_errors():
+            result = self._loop()
+        self._outputs = batch.tensors_in(result)
+        return result
+
+    def outcome(self, raised: bool) -> Outcome:
+        return Outcome(self._jobs, self._outputs, {})

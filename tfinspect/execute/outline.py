@@ -1,0 +1,155 @@
+"""What a step's results are, and which tensors inside it are worth a look at every step."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfinspect.graph.body import CALLS, Body, Op
+from tfinspect.graph.program import Program
+from tfinspect.graph.variants import Tap
+from tfinspect.private import tf_private
+from tfinspect.private.tf_private import Tensor
+from tfinspect.record import CallKind, Role
+from tfinspect.record.ops import Indexing, facts_of
+from tfinspect.replay import indices
+from tfinspect.replay.step import Named
+
+
+@dataclass(frozen=True)
+class IndexCheck:
+    """An op whose kernel lets a bad index pass."""
+
+    op: Op
+    indexing: Indexing
+    taps: Mapping[int, Tap]
+
+    def is_violated(self, tapped: Mapping[Tap, Tensor]) -> bool:
+        def operand(slot: int, shape_only: bool) -> Any:
+            return tf_private.view(tapped[self.taps[slot]])
+
+        return indices.strays(self.op, self.indexing, operand) is not None
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What the results of a step are. Numbers are positions among them."""
+
+    results: Sequence[Named]
+    floats: Sequence[int]
+    """The results that can be non-finite."""
+    loss: int | None
+    running: Mapping[int, Sequence[Tap]]
+    """For each result that sums over steps, what one step adds to its totals."""
+    loss_shares: Sequence[Tap]
+    """If the loss is a running mean, what one step adds to its numerator on each replica."""
+
+
+def outline(program: Program, structure: Any) -> Outline:
+    """`structure` is what the step returns, with real or symbolic tensors."""
+    flat = tf_private.flatten_with_paths(structure, expand_composites=True)
+    flat = [(path, tensor) for path, tensor in flat if isinstance(tensor, tf.Tensor)]
+    if len(flat) != len(program.top.returns):
+        raise ValueError("The step's results do not match its graph.")
+    names = ["/".join(map(str, path)) for path, _ in flat]
+    results = [Named(_role(program.kind, name, names), name) for name in names]
+    floats = [i for i, (_, t) in enumerate(flat) if t.dtype.is_floating or t.dtype.is_complex]
+    scalars = [i for i in floats if flat[i][1].shape.rank == 0 and flat[i][1].dtype.is_floating]
+    losses = [i for i in scalars if _is_loss(names[i], names)]
+    if program.kind == "function" and any(p.label.phase == "backward" for p in program.places):
+        losses += scalars
+    loss = next(iter(losses), None)
+    running = {i: shares for i in floats if (shares := _shares(program, i)) is not None}
+    loss_shares = None if loss is None else _shares(program, loss, numerator_only=True)
+    return Outline(results, floats, loss, running, loss_shares or ())
+
+
+def _role(kind: CallKind, name: str, names: Sequence[str]) -> Role:
+    if kind in ("predict", "function"):
+        return "prediction" if kind == "predict" else "output"
+    return "loss" if _is_loss(name, names) else "metric"
+
+
+def _is_loss(name: str, names: Sequence[str]) -> bool:
+    """Keras calls it "loss". Only a custom step without one, as a GAN has, names its own."""
+    return name == "loss" if "loss" in names else "loss" in name
+
+
+def _shares(program: Program, result: int, numerator_only: bool = False) -> list[Tap] | None:
+    """What one step adds to the metric variables behind a result. `None` if there are none."""
+    body, ref, path = program.top, program.top.returns[result], tuple[str, ...]()
+    metrics = {body.arguments[i] for i, use in program.uses.items() if use.role == "metric"}
+    while metrics and (call := body.maker(ref)) is not None and call.type in CALLS:
+        slot = call.outputs.index(_source(body, ref))
+        body, path = program.bodies[call.functions[0]], (*path, call.name)
+        passed = zip(body.arguments, call.inputs, strict=True)
+        metrics = {inner for inner, outer in passed if outer in metrics}
+        ref = body.returns[slot]
+    read = metrics and _tensors_behind(body, ref, numerator_only) & metrics
+    if not read:
+        return None
+    added = (_increment(body, op) for op in body.ops if read.intersection(op.inputs[:1]))
+    return [Tap(path, increment) for increment in added if increment]
+
+
+def _source(body: Body, ref: str) -> str:
+    while body.makers[ref].type == "Identity":
+        ref = body.makers[ref].inputs[0]
+    return ref
+
+
+def _increment(body: Body, op: Op) -> str | None:
+    """What an op adds to a variable. Keras writes `total += x` as `total = total + x`."""
+    if op.type == "AssignAddVariableOp":
+        return op.inputs[1]
+    total = body.maker(op.inputs[1]) if op.type == "AssignVariableOp" else None
+    if total is None or total.type not in ("Add", "AddV2"):
+        return None
+    read = body.maker(total.inputs[0])
+    return total.inputs[1] if read is not None and read.inputs == op.inputs[:1] else None
+
+
+def _tensors_behind(body: Body, ref: str, numerator_only: bool) -> set[str]:
+    seen, pending = set(), [ref]
+    while pending:
+        if (ref := pending.pop()) not in seen:
+            seen.add(ref)
+            if (maker := body.makers.get(ref)) is not None:
+                divides = numerator_only and "Div" in maker.type
+                pending.extend(maker.inputs[:1] if divides else maker.inputs)
+    return seen
+
+
+def index_checks(program: Program) -> tuple[list[IndexCheck], bool]:
+    """The checks to make at every step, and whether some ops that need one cannot be reached.
+
+    The CPU's plain kernels check their indices; XLA's and the GPU's do not.
+    """
+    has_gpu = bool(tf.config.list_logical_devices("GPU"))
+    checks, unreachable = [], False
+    for place in program.places:
+        op, facts = place.op, facts_of(place.op.type)
+        if facts.indexing is None or facts.causes:
+            continue
+        if not (place.xla or has_gpu) or place.label.phase in ("backward", "update"):
+            continue
+        if _is_fixed(place.body, op.inputs[facts.indexing.indices]) and _is_shape(place.body, op):
+            continue
+        if place.direct:
+            needed = indices.operands_needed(facts.indexing)
+            taps = {slot: Tap(place.path, op.inputs[slot], shape) for slot, shape in needed}
+            checks.append(IndexCheck(op, facts.indexing, taps))
+        else:
+            unreachable = True
+    return checks, unreachable
+
+
+def _is_fixed(body: Body, ref: str) -> bool:
+    return isinstance(body.constant(ref), np.ndarray)
+
+
+def _is_shape(body: Body, gather: Op) -> bool:
+    source = body.maker(gather.inputs[0])
+    return source is not None and source.type == "Shape"

@@ -1,0 +1,26 @@
+"""All that one step started from, as values."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tfinspect.execute.variables import State
+from tfinspect.graph.variants import Tap
+from tfinspect.private.tf_private import Tensor
+from tfinspect.replay.draws import StreamPosition
+from tfinspect.replay.step import Feed
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """It holds no graph and no handle, so running it cannot touch the user's state."""
+
+    batch: Any
+    """As the model received it."""
+    inputs: tuple[Tensor | str | None, ...]
+    """The step's flat inputs: a tensor, a variable's path, or `None` for another resource."""
+    feeds: Mapping[int, Feed]
+    """Which of the inputs are the batch."""
+    variables: State
+    draws: Mapping[Tap, Tensor | StreamPosition]
+    """What the step's random and other stateful ops gave."""

@@ -1,0 +1,179 @@
+"""The user's variables. Only this module reads or writes them, and only it holds their handles."""
+
+import math
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tfinspect.graph.program import Use
+from tfinspect.private import tf_private
+from tfinspect.private.tf_private import Tensor
+from tfinspect.record import as_real
+from tfinspect.replay import kernels
+
+State = dict[str, Tensor]
+"""Values of variables, by path."""
+
+_CHECKED_ON_HOST = 1 << 14
+_FINGERPRINTED_MOST = 16
+
+
+class Variable(NamedTuple):
+    handle: Tensor
+    name: str
+    use: Use
+
+
+class Variables(Mapping[str, Variable]):
+    """The variables that one call has touched, by path. Namesakes get `name (2)` and so on."""
+
+    def __init__(self, inherited: Iterable[Variable] = ()) -> None:
+        self._by_path: dict[str, Variable] = {}
+        self._paths: dict[int, str] = {}
+        self._names: Counter[str] = Counter()
+        self.add(inherited)
+
+    def __getitem__(self, path: str) -> Variable:
+        return self._by_path[path]
+
+    def __iter__(self) -> Any:
+        return iter(self._by_path)
+
+    def __len__(self) -> int:
+        return len(self._by_path)
+
+    def add(self, variables: Iterable[Variable]) -> list[str]:
+        """Gives the paths of those that are new. Of the others, it notes any further use."""
+        new = []
+        for variable in variables:
+            path = self._paths.get(id(variable.handle))
+            if path is None:
+                self._names[variable.name] += 1
+                count = self._names[variable.name]
+                path = variable.name if count == 1 else f"{variable.name} ({count})"
+                self._by_path[path], self._paths[id(variable.handle)] = variable, path
+                new.append(path)
+            elif variable.use != (known := self._by_path[path]).use:
+                self._by_path[path] = known._replace(use=known.use.joined(variable.use))
+        return new
+
+    def path_of(self, handle: object) -> str | None:
+        return self._paths.get(id(handle))
+
+    def read(self, paths: Iterable[str]) -> State:
+        """Costs no copy now: TensorFlow copies a variable that is written while it is held."""
+        return {path: kernels.read(self[path].handle, self[path].use.dtype) for path in paths}
+
+    def write(self, state: State) -> None:
+        _write([(self[path].handle, value) for path, value in state.items()])
+
+    def weakly(self) -> "Weights":
+        return Weights({path: v for path, v in self.items() if v.use.role != "metric"})
+
+
+class Weights:
+    """A way back to a model's weights and optimizer state that does not keep them alive."""
+
+    def __init__(self, variables: Mapping[str, Variable]) -> None:
+        self._handles = {path: weakref.ref(v.handle) for path, v in variables.items()}
+        self._uses = {path: variable.use for path, variable in variables.items()}
+
+    def _alive(self) -> dict[str, Tensor]:
+        handles = {path: reference() for path, reference in self._handles.items()}
+        return {path: handle for path, handle in handles.items() if handle is not None}
+
+    @property
+    def exist(self) -> bool:
+        return bool(self._alive())
+
+    def read(self) -> State:
+        return {p: kernels.read(handle, self._uses[p].dtype) for p, handle in self._alive().items()}
+
+    def write(self, state: State) -> None:
+        _write([(handle, state[path]) for path, handle in self._alive().items() if path in state])
+
+    def are_sound(self, state: State) -> bool:
+        """Whether training could go on from `state`. A buffer, such as a mask, may be infinite."""
+        bad = non_finite({path: state[path] for path in self._uses if path in state})
+        return not any(nan or not self._uses[path].is_buffer for path, nan in bad.items())
+
+    def fingerprint(self) -> tuple[bytes, ...]:
+        """Changes when the model trains."""
+        written = [value for path, value in self.read().items() if self._uses[path].written]
+        sums = map(tf.reduce_sum, filter(_is_float, written[-_FINGERPRINTED_MOST:]))
+        counters = (value for value in written if value.dtype.is_integer and not value.shape)
+        return tuple(tf_private.view(value).tobytes() for value in (*sums, *counters))
+
+
+def _write(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    """All of them or none: an interrupt waits until the last one is written."""
+    try:
+        for handle, value in pairs:
+            # Through the public op, so that every open call hears of it.
+            tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+    except KeyboardInterrupt:
+        _write(pairs)
+        raise
+
+
+def non_finite(state: State) -> dict[str, bool]:
+    """The values that are not all finite, each with whether it holds a NaN."""
+    # A sum is finite only if its terms are, and only the sum has to leave the device.
+    probes = {path: _probe(tensor) for path, tensor in state.items() if _is_float(tensor)}
+    found = {}
+    for path, probe in probes.items():
+        if not is_finite(probe):
+            array = as_real(tf_private.view(state[path]))
+            if not np.isfinite(array).all():
+                found[path] = bool(np.isnan(array).any())
+    return found
+
+
+def worsened(before: Mapping[str, bool], after: Mapping[str, bool]) -> dict[str, bool]:
+    """Of two results of `non_finite`: what was finite and is not, or has got its first NaN."""
+    return {path: nan for path, nan in after.items() if path not in before or nan > before[path]}
+
+
+def _probe(tensor: Tensor) -> Tensor:
+    if tf_private.count_of(tensor) <= _CHECKED_ON_HOST and is_on_host(tensor):
+        return tensor
+    with kernels.on_device_of(tensor):
+        return tf.reduce_sum(tensor)
+
+
+def _is_float(tensor: Tensor) -> bool:
+    return bool(tensor.dtype.is_floating or tensor.dtype.is_complex)
+
+
+def is_finite(tensor: Tensor) -> bool:
+    array = tf_private.view(tensor)
+    if array.ndim == 0 and array.dtype.kind == "f":
+        return math.isfinite(array)
+    return bool(np.isfinite(array).all())
+
+
+def is_on_host(tensor: Tensor) -> bool:
+    return "CPU" in tensor.backing_device
+
+
+def to_host(tensor: Tensor) -> Tensor:
+    if is_on_host(tensor):
+        return tensor
+    with tf.device("CPU"):
+        return tf.identity(tensor)
+
+
+def described(variables: Iterable[Any]) -> dict[int, Variable]:
+    """TensorFlow's or Keras's variables, by the `id` of each replica's handle."""
+    found = {}
+    for variable in variables:
+        name = getattr(variable, "path", None) or variable.name.removesuffix(":0")
+        inner = variable if isinstance(variable, tf.Variable) else variable.value
+        use = Use(tf.as_dtype(variable.dtype).as_datatype_enum)
+        for copy in getattr(inner, "values", [inner]):
+            found[id(copy.handle)] = Variable(copy.handle, name, use)
+    return found

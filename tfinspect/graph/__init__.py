@@ -1,0 +1,1 @@
+"""A traced function as plain data: its ops, and the layer, phase and line of each."""

@@ -1,0 +1,137 @@
+"""Read an op's layer, phase and line off the Python stack that makes it.
+
+Name scopes cannot do this: a layer named `scale` called twice looks like one named `scale_1`.
+"""
+
+from types import CodeType, FrameType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import keras
+
+from tfinspect.graph import sites
+from tfinspect.graph.body import NO_LABEL, Label, Layer
+from tfinspect.private import keras_private, tf_private
+from tfinspect.record import Phase, Site
+
+_LAYER_CALLS = frozenset({"__call__", "call", "tf__call"})
+_PHASES: dict[str, tuple[type, Phase]] = {
+    "compute_loss": (keras.Layer, "loss"),
+    "compute_metrics": (keras.Layer, "metric"),
+    "update_state": (keras.Metric, "metric"),
+    "result": (keras.Metric, "metric"),
+    **dict.fromkeys(
+        ("apply", "apply_gradients", "update_step", "_handle_cross_replica"),
+        (keras.Optimizer, "update"),
+    ),
+}
+_PLAIN, _USERS, _METHOD, _GRADIENT, _TRACING = 0, 1, 2, 4, 8
+
+# The labels of traced ops, by graph and op name.
+made: WeakKeyDictionary[Any, dict[str, Label]] = WeakKeyDictionary()
+
+
+def label_of(op: Any) -> Label:
+    """For an op that was traced unwatched, only the line is known."""
+    label = made.get(op.graph, {}).get(op.name)
+    return label or Label(site=sites.site_of(op))
+
+
+class Labeller:
+    """Labels the ops of one trace, or those of one call's eager steps."""
+
+    def __init__(self, outermost: CodeType | None = None) -> None:
+        """The step begins inside `outermost`, or else where tracing does."""
+        self._kinds: dict[int, tuple[int, CodeType]] = {}
+        self._sites: dict[tuple[str, int], Site] = {}
+        self._taped: dict[int, tuple[Any, str, Label]] = {}
+        self._outermost, self._landmarks = outermost, tf_private.landmarks()
+
+    def remember(self, attrs: Any, op_type: str, label: Label) -> None:
+        """A tape hands this same attribute tuple to the op's gradient function."""
+        self._taped[id(attrs)] = (attrs, op_type, label)
+
+    def forget_tapes(self) -> None:
+        self._taped.clear()
+
+    def label(self, innermost: FrameType | None, op: Any = None) -> Label:
+        layers: list[Any] = []
+        phase: Phase | None = None
+        site: Site | None = None
+        forward: tuple[str | None, Label] | None = None
+        frame, kinds = innermost, self._kinds
+        while frame is not None:
+            code = frame.f_code
+            kind = (kinds.get(id(code)) or self._classify(code))[0]
+            if kind:
+                if kind & _TRACING:
+                    break
+                if kind & _GRADIENT and (forward := self._forward_op(frame)):
+                    break
+                if kind & _USERS and site is None:
+                    site = self._site(frame, op)
+                if kind & _METHOD:
+                    phase = _note_method(frame, layers) or phase
+            frame = frame.f_back
+        named = tuple(Layer(each.name, type(each).__name__, id(each)) for each in reversed(layers))
+        replica = tf_private.replica_of_this_thread()
+        in_model = bool(layers) and isinstance(layers[-1], keras.Model)
+        if forward is None:
+            adapted = bool(layers) and hasattr(layers[0], "adapt")
+            return Label(named, in_model, phase, site, None, replica, adapted)
+        op_type, base = forward
+        return Label(
+            base.layers + named,
+            base.in_model if base.layers else in_model,
+            "backward",
+            site or base.site,
+            base.forward_op or op_type,
+            replica,
+        )
+
+    def _classify(self, code: CodeType) -> tuple[int, CodeType]:
+        kind = _USERS if sites.is_users(code.co_filename) else _PLAIN
+        marks = self._landmarks
+        if code is marks.tracing or code is self._outermost:
+            kind = _TRACING
+        elif code in (marks.tape, marks.tape_gradient_of_op, *marks.graph_gradient_of_op):
+            kind = _GRADIENT
+        elif code.co_name in _LAYER_CALLS or code.co_name.removeprefix("tf__") in _PHASES:
+            kind |= _METHOD
+        self._kinds[id(code)] = kind, code  # Holding the code keeps its id from being reused.
+        return kind, code
+
+    def _site(self, frame: FrameType, op: Any) -> Site | None:
+        where = frame.f_code.co_filename, frame.f_lineno
+        if sites.is_generated(where[0]):
+            return None if op is None else sites.site_of(op)
+        if where not in self._sites:
+            self._sites[where] = sites.site_at(*where)
+        return self._sites[where]
+
+    def _forward_op(self, frame: FrameType) -> tuple[str | None, Label] | None:
+        if frame.f_code is self._landmarks.tape:
+            return None, NO_LABEL
+        names = frame.f_locals
+        if frame.f_code is self._landmarks.tape_gradient_of_op:
+            taped = self._taped.get(id(names["attr_tuple"]))
+            return taped[1:] if taped else (names["op_name"], NO_LABEL)
+        op = names.get("op")
+        if op is None or not hasattr(op, "graph"):
+            return None, NO_LABEL
+        return op.type, label_of(op)
+
+
+def _note_method(frame: FrameType, layers: list[Any]) -> Phase | None:
+    """Add the frame's layer to `layers`, or give the phase that the frame marks."""
+    name, owner = frame.f_code.co_name, frame.f_locals.get("self")
+    if name not in _LAYER_CALLS:
+        kind, phase = _PHASES[name.removeprefix("tf__")]
+        return phase if isinstance(owner, kind) else None
+    if isinstance(owner, keras.Layer):
+        if layers and keras_private.is_inner_model(layers[-1], owner):
+            layers.pop()
+        if not layers or layers[-1] is not owner:
+            layers.append(owner)
+        return None
+    return "loss" if isinstance(owner, keras.losses.Loss) else None

@@ -1,0 +1,33 @@
+"""Let one thread draw from `random` and `np.random` without moving the process's streams."""
+
+import contextlib
+import functools
+import random
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def own_random_streams() -> Iterator[None]:
+    """Saving and putting back the streams instead would undo what other threads draw meanwhile."""
+    thread = threading.get_ident()
+
+    def divert(shared: Callable[..., Any], own: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(shared)
+        def draw(*args: Any, **kwargs: Any) -> Any:
+            return (own if threading.get_ident() == thread else shared)(*args, **kwargs)
+
+        return draw
+
+    with _lock, contextlib.ExitStack() as undo:
+        for module, generator in (random, random.Random(0)), (np.random, np.random.RandomState(0)):
+            for name in dir(generator):
+                if name[0] != "_" and callable(shared := vars(module).get(name)):
+                    undo.callback(setattr, module, name, shared)
+                    setattr(module, name, divert(shared, getattr(generator, name)))
+        yield

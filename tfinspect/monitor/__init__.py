@@ -1,0 +1,1 @@
+"""Notice that a step went wrong, find which one, and enter it in the record."""

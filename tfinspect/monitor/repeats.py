@@ -1,0 +1,64 @@
+"""A fault that repeats is counted, not recorded again, and must not slow the call down."""
+
+import time
+from collections import Counter
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from tfinspect.record import Trace
+
+_ALWAYS_REPLAYED = 8
+_REPLAY_SHARE = 0.05
+FAULTS_MOST = 32
+"""How many different faulty steps a call records. Later ones count as repeats of the last."""
+
+
+class Judgement(NamedTuple):
+    """What the record makes of a faulty step."""
+
+    first: int
+    """The number of the first step that failed in this way."""
+    is_error: bool
+    ruins: bool
+    """Whether the weights are of no use after it."""
+
+
+class Repeats:
+    """The faults that one call has met, by where they were born and by how they showed."""
+
+    def __init__(self) -> None:
+        self._by_birth: dict[Hashable, Judgement] = {}
+        self._by_looks: dict[Hashable, Judgement] = {}
+        self._replays: Counter[Hashable] = Counter()
+        self._began, self._seconds = time.perf_counter(), 0.0
+
+    def familiar(self, looks: Hashable) -> Judgement | None:
+        """That of an earlier step with the same looks, if time is too short for another replay."""
+        affordable = self._seconds < _REPLAY_SHARE * (time.perf_counter() - self._began)
+        early = self._replays[looks] < _ALWAYS_REPLAYED and self._seconds < 10.0
+        return None if affordable or early else self._by_looks.get(looks)
+
+    def seen(self, looks: Hashable) -> Judgement:
+        return self._by_looks[looks]
+
+    def earlier(self, birth: Hashable, ruins: bool) -> Judgement | None:
+        """That of an earlier step which this replayed one repeats."""
+        if birth not in self._by_birth and len(self._by_birth) >= FAULTS_MOST and not ruins:
+            birth = next(reversed(self._by_birth))
+        return self._by_birth.get(birth)
+
+    def note(self, looks: Hashable, birth: Hashable, judgement: Judgement) -> None:
+        self._by_looks[looks] = judgement
+        self._replays[looks] += 1
+        if len(self._by_birth) < FAULTS_MOST or judgement.ruins:
+            self._by_birth.setdefault(birth, judgement)
+
+    def spend(self, seconds: float) -> None:
+        self._seconds += seconds
+
+
+def birthplaces(trace: Trace) -> frozenset[object]:
+    """Where all that did harm was born, whichever layers are ignored later."""
+    dumps = [trace.births[birth].dump for birth in trace.harmful_births]
+    dumps += [fault.dump for fault in trace.index_faults]
+    return frozenset(trace.dumps[index].node.place for index in dumps)

@@ -1,0 +1,87 @@
+"""Read each real step's results: its loss, and whether anything in them is wrong."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tfinspect.execute import batch
+from tfinspect.execute.executable import Tapped
+from tfinspect.execute.job import Job
+from tfinspect.execute.variables import is_finite
+from tfinspect.monitor.window import Ran, Sign
+from tfinspect.private import tf_private
+from tfinspect.private.tf_private import Tensor
+from tfinspect.record import Harm, Symptom, as_real
+
+
+class Reading(NamedTuple):
+    """What the results say after a step.
+
+    Keras's logs are running means: once NaN they stay so, and they blur each step's loss. So each
+    reading is made from the one before it.
+    """
+
+    loss: float | None = None
+    """Of the step's own batch."""
+    sign: Sign | None = None
+    stuck: frozenset[str] = frozenset()
+    """The running results that are non-finite."""
+    mean: float = 0.0
+    rows: int = 0
+    """The running loss, and the rows that it covers."""
+
+
+def read(group: Sequence[Ran], previous: Reading) -> Reading:
+    """`group` is the steps of one execution."""
+    if group[0].metrics_reset:
+        previous = Reading()
+    job, outputs, tapped = group[-1].job, group[-1].outputs, group[-1].tapped
+    if outputs is None:
+        return previous._replace(loss=None, sign=None)
+    outline = job.executable.outline
+    rows = sum(ran.job.rows for ran in group)
+    loss = mean = None if outline.loss is None else float(tf_private.view(outputs[outline.loss]))
+    if mean is not None and outline.loss in outline.running and rows:
+        shares = [tapped[tap] for tap in outline.loss_shares if tap in tapped]
+        if math.isfinite(previous.mean):
+            loss = mean + (mean - previous.mean) * previous.rows / rows
+        elif shares:
+            loss = sum(float(tf_private.view(share)) for share in shares) / rows
+
+    bad = [i for i in outline.floats if not is_finite(outputs[i])]
+    fresh = {i: outputs[i] for i in bad if outline.results[i].name not in previous.stuck}
+    for i in set(bad).difference(fresh):  # Only what the step added can show a new fault there.
+        added = (tapped[tap] for tap in outline.running.get(i, ()) if tap in tapped)
+        fresh.update((i, share) for share in added if not is_finite(share))
+    stuck = frozenset(outline.results[i].name for i in bad if i in outline.running)
+    return Reading(loss, _sign(job, fresh, tapped), stuck, mean or 0.0, previous.rows + rows)
+
+
+def sign_in(job: Job, outputs: Sequence[Tensor]) -> Sign | None:
+    """For a rerun, whose running means start clean."""
+    floats = job.executable.outline.floats
+    return _sign(job, {i: outputs[i] for i in floats if not is_finite(outputs[i])}, {})
+
+
+def _sign(job: Job, bad: Mapping[int, Tensor], tapped: Tapped) -> Sign | None:
+    checks = job.executable.index_checks if tapped else ()
+    strays = tuple(check.op.name for check in checks if check.is_violated(tapped))
+    if not bad and not strays:
+        return None
+    kinds = {i: _kinds(tensor) for i, tensor in sorted(bad.items())}
+    harms = tuple(Harm(*job.executable.outline.results[i], nan) for i, (nan, _, _) in kinds.items())
+    return Sign(Symptom(harms, bool(strays)), (tuple(kinds.items()), strays, dirty_inputs(job)))
+
+
+def _kinds(tensor: Tensor) -> tuple[bool, bool, bool]:
+    """Whether it holds NaN, +inf and -inf."""
+    array = as_real(tf_private.view(tensor))
+    return bool(np.isnan(array).any()), bool(np.inf in array), bool(-np.inf in array)
+
+
+def dirty_inputs(job: Job) -> tuple[bool, ...]:
+    """Tells a bad input from another fault with the same symptom, at little cost."""
+    tensors = batch.tensors_in([leaf.value for leaf in batch.leaves(job.batch().parts)])
+    return tuple(tensor.dtype.is_floating and not is_finite(tensor) for tensor in tensors)

@@ -1,0 +1,92 @@
+"""The real steps since a snapshot, as plain data."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tfinspect.execute.executable import Tapped
+from tfinspect.execute.job import Job
+from tfinspect.execute.snapshot import Snapshot
+from tfinspect.execute.variables import State, Variables
+from tfinspect.private.tf_private import Tensor
+from tfinspect.record import Symptom
+
+
+class Position(NamedTuple):
+    """Where a step stands in its call."""
+
+    number: int
+    epoch: int | None
+    first_row: int
+    """How many rows of the epoch came before it."""
+    order: int
+    """Sorts the steps of different calls by time."""
+
+
+class Ran(NamedTuple):
+    """One real step."""
+
+    job: Job
+    position: Position
+    edits: State
+    """The variables that were written from outside just before it."""
+    metrics_reset: bool
+    group: range
+    """The numbers of the steps that ran in one execution with it, itself included."""
+    outputs: Sequence[Tensor] | None
+    """Only the last step of a group has results, and only if it finished."""
+    tapped: Tapped
+
+    @property
+    def reruns_exactly(self) -> bool:
+        """Otherwise only a snapshot taken just before it can stand for it."""
+        executable = self.job.executable
+        return executable.reruns_exactly and bool(self.tapped or not executable.draws)
+
+
+class Sign(NamedTuple):
+    """What is wrong with a step's results."""
+
+    symptom: Symptom
+    signature: Hashable
+    """The same for steps that seem to fail in the same way."""
+
+
+@dataclass(frozen=True)
+class Window:
+    """Steps that have been checked, with the variables as they were before and after."""
+
+    variables: Variables
+    start: State
+    steps: Sequence[Ran]
+    signs: Mapping[int, Sign]
+    """By step number."""
+    spoilt: Mapping[str, bool]
+    """The variables that became non-finite, each with whether it holds a NaN."""
+    edited_since: frozenset[str] = frozenset()
+    """The variables that may have been written from outside after the last step."""
+
+    def snapshot(self, ran: Ran, before: State) -> Snapshot:
+        return ran.job.snapshot(self.variables, before, ran.tapped)
+
+
+@dataclass(frozen=True)
+class Moment:
+    """A step with all that it started from."""
+
+    job: Job
+    position: Position
+    snapshot: Snapshot
+    exact: bool = True
+    """Whether the variables are known to be the very ones that the real step had."""
+    finite: bool = True
+    """Whether they and the step's results were finite."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A step that went wrong."""
+
+    moment: Moment
+    symptom: Symptom
+    signature: Hashable

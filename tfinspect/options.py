@@ -1,0 +1,80 @@
+"""The options that every way of watching shares, checked before anything runs."""
+
+import operator
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from tfinspect.diagnose import ignore_entries
+
+DEFAULT_MEMORY = 256 << 20
+
+
+@dataclass(frozen=True)
+class Options:
+    ignore: tuple[str, ...]
+    stop: bool
+    steps: frozenset[int]
+    memory: int
+    save_to: Path | None
+
+    @classmethod
+    def of(
+        cls,
+        *,
+        ignore: object = (),
+        stop: bool = True,
+        steps: int | Iterable[int] | None = (),
+        memory: float = DEFAULT_MEMORY,
+        save_to: str | os.PathLike[str] | None = None,
+    ) -> "Options":
+        if stop not in (True, False):
+            raise TypeError(f"`stop` must be True or False, not {stop!r}.")
+        if isinstance(memory, bool) or not isinstance(memory, Real):
+            raise TypeError(f"`memory` must be a number of bytes, such as 2**28, not {memory!r}.")
+        if not 0 <= float(memory) < float("inf"):
+            raise ValueError(f"`memory` must be a finite number of bytes from 0 up, not {memory}.")
+        return cls(ignore_entries(ignore), bool(stop), _steps(steps), int(memory), _path(save_to))
+
+
+def _steps(steps: Any) -> frozenset[int]:
+    if steps is None:
+        return frozenset()
+    try:
+        numbers = frozenset(map(operator.index, steps if isinstance(steps, Iterable) else [steps]))
+    except TypeError:
+        raise TypeError(f"`steps` must be one step number or several, not {steps!r}.") from None
+    if min(numbers, default=0) < 0:
+        raise ValueError(f"`steps` are counted from 0, so {min(numbers)} is not one.")
+    return numbers
+
+
+def _path(save_to: str | os.PathLike[str] | None) -> Path | None:
+    """Better to refuse now than to find out after hours of training."""
+    if save_to is None:
+        return None
+    if not isinstance(save_to, str | os.PathLike):
+        raise TypeError(f"`save_to` must be a path, not {save_to!r}.")
+    path = Path(save_to).expanduser().absolute()
+    if path.is_dir():
+        raise ValueError(f"`save_to` must name a file, but {path} is a folder.")
+    if not path.parent.is_dir():
+        raise ValueError(f"`save_to` is in a folder that does not exist: {path.parent}.")
+    return path
+
+
+def require_keras_3_on_tensorflow() -> None:
+    import keras
+
+    if int(keras.__version__.split(".")[0]) < 3:
+        raise RuntimeError(f"tfinspect needs Keras 3, but this is Keras {keras.__version__}.")
+    if os.environ.get("TF_USE_LEGACY_KERAS", "").lower() in ("1", "true"):
+        raise RuntimeError("tfinspect needs Keras 3, but TF_USE_LEGACY_KERAS selects Keras 2.")
+    if (backend := keras.backend.backend()) != "tensorflow":
+        raise RuntimeError(
+            f"tfinspect watches Keras on TensorFlow only, but the backend is {backend!r}. "
+            "Set KERAS_BACKEND=tensorflow before importing Keras."
+        )

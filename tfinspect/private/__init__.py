@@ -1,0 +1,1 @@
+"""The private names of TensorFlow and Keras that tfinspect relies on."""

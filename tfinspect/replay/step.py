@@ -1,0 +1,87 @@
+"""One traced step and its inputs in, one recorded step out."""
+
+import contextlib
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tfinspect.graph.program import Program
+from tfinspect.private import tf_private
+from tfinspect.private.tf_private import Tensor
+from tfinspect.record import Harm, Role
+from tfinspect.replay.interpreter import Interpreter, StopReplayError
+from tfinspect.replay.kernels import Table
+from tfinspect.replay.observer import Frame
+from tfinspect.replay.recorder import Recorder
+from tfinspect.replay.value import Rows, Slot, Value
+
+
+class Named(NamedTuple):
+    """A result of a step."""
+
+    role: Role
+    name: str
+
+
+class Feed(NamedTuple):
+    """One tensor of the batch."""
+
+    name: str
+    rows: Rows | None
+    leaf: int | None
+    """Its place in the flattened batch, if it is dense."""
+
+
+Argument = Tensor | Slot | Table | None
+"""One input of a step: a value, a variable's value, a lookup table, or another resource."""
+
+
+def replay(
+    program: Program,
+    arguments: Sequence[Argument],
+    feeds: Mapping[int, Feed],
+    results: Sequence[Named],
+    known: dict[Hashable, Tensor],
+    recorder: Recorder,
+) -> list[Harm]:
+    """Fill `recorder` with the step's dumps, and give the harm that the step did."""
+    interpreter = Interpreter(program, known, recorder)
+    observer, slots = interpreter.observer, []
+
+    def value_of(position: int, argument: Argument) -> Value:
+        if isinstance(argument, Slot):
+            is_metric = argument.role == "metric"
+            slots.append(
+                replace(argument, tensor=cleared(argument.tensor)) if is_metric else argument
+            )
+            return Value(None, slot=slots[-1])
+        if isinstance(argument, Table):
+            return Value(argument.copy())
+        if argument is not None and argument.dtype == tf.resource:
+            raise TypeError("A replay takes values only, never a handle.")
+        if position in feeds:
+            return observer.batch(feeds[position].name, argument, *feeds[position][1:])
+        name = program.top.arguments[position]
+        return Value(None) if argument is None else observer.captured(name, argument)
+
+    outputs = []
+    with tf.init_scope(), np.errstate(all="ignore"), contextlib.suppress(StopReplayError):
+        values = [value_of(*pair) for pair in enumerate(arguments)]
+        outputs = interpreter.run(Frame(program.top), values)
+    ends = [(*result, value, False) for result, value in zip(results, outputs, strict=False)]
+    ends += [(s.role, s.name, s.value, s.is_buffer) for s in slots if s.value and s.was_harmed]
+    return [
+        Harm(role, name, value.summary.nan > 0, value.serials[0], is_buffer)
+        for role, name, value, is_buffer in ends
+        if value.summary and value.summary.non_finite
+    ]
+
+
+def cleared(total: Tensor) -> Tensor:
+    """A metric's total without what earlier steps spoilt, so that a step shows its own harm."""
+    if not total.dtype.is_floating or np.isfinite(tf_private.view(total)).all():
+        return total
+    return tf.where(tf.math.is_finite(total), total, tf.zeros_like(total))

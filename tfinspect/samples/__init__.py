@@ -1,0 +1,1 @@
+"""From the rows of a batch back to the data that the user passed."""

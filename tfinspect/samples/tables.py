@@ -1,0 +1,120 @@
+"""Find the rows of a batch again in the arrays and frames that the user passed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tfinspect.execute import batch
+from tfinspect.execute.batch import Leaf
+from tfinspect.record import Array, Evidence, as_real, is_numeric
+
+CHUNK_CELLS = 1 << 22
+
+
+@dataclass(frozen=True)
+class Data:
+    """What the user passed to a call: `x`, `y` and `sample_weight`."""
+
+    parts: dict[str, Any]
+    offset: int = 0
+    """Where the call's first row lies in them, after a `validation_split`."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """One tensor of the batch, beside the array that it was cut from if that is known."""
+
+    leaf: Leaf
+    batch: Array
+    whole: Array | None
+    frame: Any
+
+    @property
+    def width(self) -> int:
+        return int(self.batch.shape[-1]) if self.batch.ndim > 1 else 1
+
+    def columns(self, array: Array, chosen: Sequence[int]) -> Array:
+        """Shaped (samples, cells), in the batch's own precision."""
+        cells = array.reshape(len(array), -1, self.width)[:, :, chosen]
+        with np.errstate(all="ignore"):
+            return as_real(cells.astype(self.batch.dtype)).reshape(len(array), -1)
+
+    def column_name(self, column: int) -> int | str | None:
+        if hasattr(self.frame, "columns"):
+            name = self.frame.columns[column]
+            return int(name) if isinstance(name, int | np.integer) else str(name)
+        keys = [key for key in self.leaf.path[1:] if isinstance(key, str)]
+        if keys:
+            return keys[-1]
+        if hasattr(self.frame, "iloc") and self.frame.name is not None:
+            return str(self.frame.name)
+        is_target = self.leaf.path[0] in batch.KERAS_PARTS[1:]
+        return None if self.batch.ndim < 2 or (is_target and self.width == 1) else column
+
+
+def table_of(leaf: Leaf, data: Data | None) -> Table | None:
+    values = batch.as_arrays(leaf.value)
+    if not isinstance(values, np.ndarray) or values.ndim == 0 or values.size == 0:
+        return None
+    source: Any = data and data.parts
+    for key in leaf.path:
+        if isinstance(source, dict):
+            source = source.get(key)
+        else:
+            source = source[key] if isinstance(source, list | tuple) else None
+    whole = np.asarray(source) if hasattr(source, "__array__") else None
+    if whole is None or not whole.ndim or whole[:1].size != values[:1].size:
+        return Table(leaf, values, None, None)
+    return Table(leaf, values, whole, source)
+
+
+class Samples:
+    """Rows are matched by content, since Keras shuffles out of sight."""
+
+    def __init__(self, tables: Sequence[Table | None], first_sample: int) -> None:
+        """`first_sample` is where the batch begins if nothing was shuffled."""
+        self._known = [(t, t.whole) for t in tables if t is not None and t.whole is not None]
+        self._first_sample = first_sample
+        self._found: dict[int, int | None] = {}
+
+    def of(self, rows: Sequence[int] | None) -> Evidence:
+        samples = [self._sample(row) for row in rows or ()] if self._known else []
+        found = tuple(sample for sample in samples if sample is not None)
+        if not found or len(found) < len(samples):
+            return Evidence()
+        index = next((t.frame.index for t, _ in self._known if hasattr(t.frame, "iloc")), None)
+        labels = None if index is None else tuple(str(index[sample]) for sample in found)
+        return Evidence(found, None if labels == tuple(map(str, found)) else labels)
+
+    def _sample(self, row: int) -> int | None:
+        """Of identical samples, the one in the unshuffled place, else the first not yet taken."""
+        if row not in self._found:
+            everyone = np.arange(len(self._known[0][1]))
+            matches = self._matching(row, everyone[self._first_sample + row :][:1])
+            matches = matches if matches.size else self._matching(row, everyone)
+            taken = set(self._found.values())
+            free = (int(match) for match in matches if match not in taken)
+            self._found[row] = next(free, int(matches[0]) if matches.size else None)
+        return self._found[row]
+
+    def _matching(self, row: int, candidates: Array) -> Array:
+        for table, whole in self._known:
+            wanted, cells = table.batch[row : row + 1].reshape(-1), whole.reshape(len(whole), -1)
+            start = 0
+            while start < wanted.size and candidates.size:
+                # Take more columns at a time as the candidates thin out.
+                stop = start + max(1, min(CHUNK_CELLS // candidates.size, 1 + start * 8))
+                candidates = candidates[_same(cells[candidates, start:stop], wanted[start:stop])]
+                start = stop
+        return candidates
+
+
+def _same(cells: Array, wanted: Array) -> Array:
+    if not is_numeric(wanted):
+        encoded = np.vectorize(lambda v: v.encode() if isinstance(v, str) else v, otypes=[object])
+        return np.asarray((encoded(cells) == wanted).all(axis=1))
+    with np.errstate(all="ignore"):
+        cells = cells.astype(wanted.dtype)
+    return np.asarray(((cells == wanted) | ((cells != cells) & (wanted != wanted))).all(axis=1))

@@ -1,0 +1,136 @@
+"""The source of a live run: its calls, and the replays and restores of its recorded steps."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from tfinspect import progress
+from tfinspect.execute import batch
+from tfinspect.record import Array, Call, Dump, NotKeptError, Step, Trace
+from tfinspect.store.kept import Kept
+from tfinspect.store.shelf import Shelf
+
+
+class OpenCall(Protocol):
+    """A call that may still get steps, or whose last steps are still to be checked."""
+
+    thread: int
+
+    @property
+    def running(self) -> bool:
+        """Whether its thread is inside it now."""
+
+    @property
+    def active(self) -> bool:
+        """The same, or more steps are expected soon."""
+
+    def refresh(self) -> None: ...
+
+    def resume(self) -> None: ...
+
+
+class Store:
+    """Answers for a `Run`. Its `Recording` puts the calls and steps in."""
+
+    def __init__(self, memory: int, calls: Sequence[Call], open_calls: Sequence[OpenCall]) -> None:
+        self.memory, self.calls, self.shelf = memory, calls, Shelf(memory)
+        self._open = open_calls
+        self._fingerprints: dict[Call, object] = {}
+        self._replaying = threading.RLock()
+
+    @property
+    def steps(self) -> Sequence[Step]:
+        return [kept.step for kept in self.shelf.all()]
+
+    @property
+    def active(self) -> bool:
+        return any(call.active for call in tuple(self._open))
+
+    def refresh(self) -> None:
+        for call in tuple(self._open):
+            call.refresh()
+
+    def resume(self) -> None:
+        for call in tuple(self._open):
+            call.resume()
+
+    def is_replayed(self, step: Step) -> bool:
+        kept = self.shelf.get(step)
+        return kept is not None and kept.trace is not None
+
+    def trace(self, step: Step) -> Trace:
+        kept = self._find(step)
+        if kept.trace is not None:
+            return kept.trace
+        self._refuse_during_call(f"Step {step.number} can be replayed")
+        with self._replaying, progress.shown(f"replaying step {step.number}"):
+            trace = kept.trace or kept.replay(self.shelf.room_for_values())
+            self.shelf.trim_values(newest=kept)
+        return trace
+
+    def would_recompute(self, dump: Dump) -> bool:
+        return self._find(dump.step).value(dump) is None and not self._runs_elsewhere()
+
+    def tensor(self, dump: Dump) -> Array:
+        kept = self._find(dump.step)
+        if (array := kept.value(dump)) is not None:
+            return array
+        self._refuse_during_call("This value was not kept. It can be recomputed")
+        with self._replaying, progress.shown(f"recomputing {dump.tensor_name}"):
+            array = kept.recompute(dump, self.shelf.room_for_values())
+            self.shelf.trim_values(newest=kept)
+        return array
+
+    def batch(self, step: Step) -> Any:
+        with self._replaying:
+            return batch.as_arrays(self._find(step).snapshot.batch)
+
+    def can_restore(self, step: Step) -> bool:
+        kept = self.shelf.get(step)
+        return kept is not None and kept.weights.exist
+
+    def has_trained_since(self, step: Step) -> bool:
+        then = self._fingerprints.get(step.owner)
+        return then is not None and then != self._find(step).weights.fingerprint()
+
+    def note_weights(self, call: Call) -> None:
+        """Remember how a faulty call has left its model."""
+        if call.last_good and (own := self.shelf.of(call)):
+            self._fingerprints[call] = own[-1].weights.fingerprint()
+
+    def restore(self, step: Step) -> None:
+        if any(call.running for call in tuple(self._open)):
+            raise RuntimeError("Cannot restore weights while a watched call is running.")
+        if not self.can_restore(step):
+            raise NotKeptError(
+                f"There is nothing to restore for step {step.number}: "
+                "its model has no weights, or no longer exists."
+            )
+        self.refresh()
+        self.put_back(step)
+
+    def put_back(self, step: Step) -> None:
+        """The record says that the weights are back only if they are then read as sound."""
+        with self._replaying:
+            kept = self._find(step)
+            kept.weights.write(kept.snapshot.variables)
+        step.owner.restored = step.number if kept.weights.are_sound(kept.weights.read()) else None
+        self.note_weights(step.owner)
+
+    def retire(self) -> None:
+        if not self.active:
+            self.refresh()
+            with self._replaying:
+                self.shelf.retire()
+
+    def _find(self, step: Step) -> Kept:
+        if (kept := self.shelf.get(step)) is None:
+            raise NotKeptError(f"Step {step.number} has made way for a later one.")
+        return kept
+
+    def _runs_elsewhere(self) -> bool:
+        return any(c.running and c.thread != threading.get_ident() for c in tuple(self._open))
+
+    def _refuse_during_call(self, what: str) -> None:
+        if self._runs_elsewhere():
+            raise NotKeptError(f"{what} once the running call has ended.")
