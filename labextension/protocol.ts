@@ -89,6 +89,8 @@ export interface Verdict {
   title: string;
   lead: Finding | null;
   watched: string;
+  /** What was not fully watched. Empty if there is nothing. */
+  unwatched: string;
   outcome: string;
   others: Finding[];
   counts: string;

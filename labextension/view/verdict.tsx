@@ -44,6 +44,7 @@ export function Verdict({ verdict, live, children }: Props) {
         {lead && <Repeats finding={lead} />}
       </div>
       {lead ? <Details finding={lead} live={live} /> : <p>{verdict.watched}</p>}
+      <p class="tfi-gaps">{verdict.unwatched}</p>
       <p class="tfi-muted" role="status">
         {restored
           ? `✓ Restored "${restored.model}" to before step ${restored.number}.`

@@ -1,5 +1,6 @@
 """The view's requests, answered for a real fit."""
 
+import gc
 import json
 
 import keras
@@ -165,7 +166,7 @@ def test_a_healthy_verdict_does_not_wait_for_a_replay():
 
 
 def test_a_run_with_no_call_is_never_called_healthy():
-    with tfinspect.capture() as run:
+    with pytest.warns(RuntimeWarning, match="watched nothing"), tfinspect.capture() as run:
         pass
     assert view(run)["verdict"]["status"] == "unknown"
 
@@ -177,3 +178,24 @@ def test_a_failed_request_gets_an_error_reply(failed):
     assert reply["ticket"] == "2"
     assert "no longer holds" in reply["error"]
     assert reply["final"]
+
+
+def test_a_run_that_was_not_fully_watched_says_so():
+    double = tfinspect.watch(tf.function(lambda x: 2 * x))
+    double(tf.ones(2))
+    with tf.GradientTape():
+        double(tf.ones(2))
+    verdict = view(double.run)["verdict"]
+    assert (verdict["status"], verdict["title"]) == ("unknown", "Not fully watched")
+    assert double.run.unwatched[0] in verdict["unwatched"]
+    assert double.run.unwatched[0] in saved_html(verdict, "name", "note")
+
+
+def test_a_discarded_model_is_not_called_restored():
+    run = models.watched_fit(kept := models.log_net(), -models.data()[0], models.data()[1])
+    target = view(run)["verdict"]["restore"]
+    assert (target["model"], target["number"]) == (kept.name, 0)
+    del kept
+    gc.collect()
+    assert "no longer exists" in ask("restore", run, step=target["step"], confirmed=False)["error"]
+    assert view(run)["verdict"]["restore"] is None

@@ -175,3 +175,46 @@ def test_on_watches_every_call_and_shows_only_errors(kernel):
 def test_reloading_the_extension_ends_on(kernel):
     kernel.run("%tfinspect --on\n%reload_ext tfinspect")
     assert kernel.run("fit(bad);").inspectors == 0
+
+
+@pytest.fixture
+def on(kernel):
+    kernel.run("%tfinspect --on --save-to on.tfinspect")
+    yield kernel
+    kernel.run("%tfinspect --off")
+
+
+def test_on_keeps_a_saved_fault_from_later_runs_that_have_none_of_their_own(on):
+    saved = "(lambda run: (run.calls[0].kind, bool(run.origin)))(tfinspect.load('on.tfinspect'))"
+    on.run("model = fit(good).model")
+    assert on.evaluate(saved) == ("fit", False)
+    on.run("fit(bad); model.evaluate(good, good[:, 0], verbose=0)")
+    on.run("model.weights[0].assign(good[:2, :1] * np.nan); model.predict(good, verbose=0);")
+    assert on.evaluate(saved) == ("fit", True)
+    on.run("build().predict(bad, verbose=0);")
+    assert on.evaluate(saved) == ("predict", True)
+
+
+def test_on_counts_a_loop_of_faulty_predictions_in_one_inspector(on):
+    on.run("model = fit(good).model; trained = tfinspect.last()")
+    shown = on.run("for _ in range(15):\n    model.predict(bad, verbose=0)")
+    assert shown.inspectors == 1
+    assert "(15 times)" in shown.of_type("text/html")[0]
+    assert on.evaluate("trained in tfinspect.history.recent().values()")
+    assert on.run("model.predict(bad, verbose=0);").inspectors == 1
+
+
+@pytest.mark.parametrize("magic", ["%%tfinspect\n", ""])
+@pytest.mark.parametrize(
+    "call", ["fit({}, callbacks=[callback]);", "for _ in range(3): logged(tf.constant({}))"]
+)
+def test_a_watcher_from_an_earlier_cell_shows_its_error(on, magic, call):
+    on.run("callback, logged = tfinspect.Callback(), tfinspect.watch(tf.function(Log()))")
+    on.run(call.format("good"))
+    on.run("fit(good);")
+    shown = on.run(magic + call.format("bad"))
+    assert shown.inspectors == 1
+    assert shown.text.count("NaN in") == 1
+    assert on.evaluate("tfinspect.last().origin.op_type") == "Log"
+    assert on.run(magic + call.format("bad")).inspectors == 1
+    assert "Nothing was watched" not in on.run(magic + call.format("good")).text

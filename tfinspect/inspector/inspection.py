@@ -127,7 +127,7 @@ class Inspection:
 def main_calls(run: Run) -> list[Call]:
     """The calls that the user made, as opposed to those made inside a fit."""
     calls = run.calls
-    return [call for call in calls if not call.validation] or calls
+    return [call for call in calls if not (call.validation or call.nested)] or calls
 
 
 def _place(finding: Finding | None) -> tuple[Step | None, Dump | None] | None:

@@ -46,7 +46,8 @@ def _entry(number: int, run: Run) -> Json:
     return {
         "key": registry.of(run).key,
         "number": number,
-        "call": call and {"kind": call.kind, "model": call.model, "cell": None, "began": None},
+        "call": call
+        and {"kind": call.kind, "model": call.model, "cell": call.cell, "began": call.began},
         "active": run.source.active,
         "error": bool(run.known_errors),
     }
@@ -74,10 +75,11 @@ def _restore(run: str, step: int, confirmed: bool) -> bool:
         raise RuntimeError("A cell is running and may be using the model. Restore after it ends.")
     inspection = registry.by_key(run)
     with inspection.lock:
+        source = inspection.run.source
         target = inspection.run.restore_target()
         if target is None or target.order != step:
             raise RuntimeError("The findings have changed, so nothing was restored.")
-        if not confirmed and inspection.run is not history.last():
+        if not confirmed and source.can_restore(target) and source.has_trained_since(target):
             return False
         inspection.run.restore(target)
         inspection.edits += 1

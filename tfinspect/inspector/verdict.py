@@ -28,6 +28,7 @@ def verdict(run: Run) -> Json:
         "title": title,
         "lead": lead and _describe(lead, run),
         "watched": diagnose.watched(calls),
+        "unwatched": " ".join(run.unwatched),
         "outcome": " ".join(list(outcomes)[-3:]),
         "others": [_describe(finding, run) for finding in others[:_MOST_FINDINGS]],
         "counts": ", ".join(
@@ -67,7 +68,7 @@ def saved_html(described: Json, name: str, note: str) -> str:
     title = _html_title(lead) if lead else escape(described["title"])
     parts = [f'<div style="font-weight:bold;color:{colour}">{title}</div>']
     parts += _html_lines(lead) if lead else [_line(described["watched"])]
-    parts.append(_line(described["outcome"]))
+    parts += [_line(described["unwatched"]), _line(described["outcome"])]
     if described["others"]:
         others = (
             f"<div><b>{_html_title(other)}</b></div>{''.join(_html_lines(other))}"
@@ -89,9 +90,11 @@ def _headline(run: Run, lead: Finding | None) -> tuple[str, str]:
         return "error", headline(lead, calls)
     if run.source.active:
         return "running", "Watching: no error so far"
+    if run.unwatched:
+        return "unknown", "Not fully watched"
     if not any(call.step_count for call in calls):
         return "unknown", "Nothing was watched"
-    if any(call.unwatched or call.raised for call in calls):
+    if any(call.raised for call in calls):
         return "unknown", "No error in the steps that were watched"
     return "healthy", "No errors found"
 

@@ -19,7 +19,7 @@ from tfinspect import history, inspector
 from tfinspect.magic.arguments import Arguments, parse
 from tfinspect.magic.cell import Compiled, compile_code
 from tfinspect.magic.cell_numbers import keep_cell_numbers
-from tfinspect.magic.errors import CellErrors
+from tfinspect.magic.runs import CellRuns
 from tfinspect.options import Options
 from tfinspect.run import Run
 
@@ -45,6 +45,7 @@ class TfinspectMagics(Magics):
     def __init__(self, shell: Any) -> None:
         super().__init__(shell)
         self._switched_on: ExitStack | None = None
+        self._shown_by_on = CellRuns()
 
     @no_var_expand
     @needs_local_scope
@@ -92,7 +93,8 @@ class TfinspectMagics(Magics):
 
     def _switch_on(self, options: Options) -> None:
         self.switch_off()
-        errors = CellErrors()
+        runs = self._shown_by_on
+        runs.begin()
         with _as_usage_error(RuntimeError):
             from tfinspect.entry import Standing
 
@@ -101,37 +103,51 @@ class TfinspectMagics(Magics):
 
         def end_cell(result: object) -> None:
             standing.end_cell()
-            errors.runs.clear()
+            for run, failed in runs.continued().items():
+                if failed:
+                    runs.show(run)
+            runs.begin()
 
         self.shell.events.register("post_run_cell", end_cell)
         undo = self._switched_on = ExitStack()
         undo.callback(self.shell.events.unregister, "post_run_cell", end_cell)
-        undo.enter_context(history.showing_errors(errors.show))
+        undo.enter_context(history.showing_errors(runs.show))
         undo.callback(standing.stop)
         print("tfinspect is watching every Keras call in this kernel, until %tfinspect --off.")
 
     def _watch(self, code: Compiled, options: Options, local_ns: Any) -> Any:
         __tracebackhide__ = True
-        watching, errors = ExitStack(), CellErrors()
+        watching, runs = ExitStack(), CellRuns()
         with _as_usage_error(RuntimeError):
             from tfinspect.entry import Session
 
             run = watching.enter_context(Session(options, quiet=True))
         try:
-            with history.showing_errors(errors.take), watching:
+            with history.showing_errors(runs.take), watching:
                 return code.run(self.shell.user_global_ns, local_ns)
         finally:
-            _show_runs(run, errors.runs)
+            for shown in _to_show(run, runs):
+                if self._switched_on:
+                    self._shown_by_on.taken.append(shown)
+                inspector.show(shown)
 
 
-def _show_runs(own: Run, faulty: list[Run]) -> None:
-    """A Callback or a watched function in the code is the inner watcher, and has its own run."""
-    inner = faulty or [history.last() or own]
-    shown = [own, *faulty] if own.calls else inner
+def _to_show(own: Run, runs: CellRuns) -> list[Run]:
+    """The magic's own run and the faulty ones. If an inner watcher had every call, its run."""
+    with history.showing_errors(runs.take):
+        continued = runs.continued()
+    for run, failed in continued.items():
+        if failed:
+            runs.take(run)
+    if own.calls:
+        return [own, *runs.taken]
+    latest = history.last() or own
+    healthy = [latest] if latest is not own else [own, *continued][-1:]
+    shown = runs.taken or healthy
     if own not in shown:
         history.forget(own)
-    for run in dict.fromkeys(shown):
-        inspector.show(run)
+        history.add(shown[-1])
+    return shown
 
 
 def _check_form(arguments: Arguments, cell: str | None) -> None:
