@@ -128,3 +128,37 @@ def batches():
 
 history = build().fit(batches(), verbose=0)
 """
+
+# `wait_for` holds a cell until the test makes a file of that name.
+GATES = """
+import pathlib, time
+
+
+def wait_for(name):
+    while not pathlib.Path(name).exists():
+        time.sleep(0.02)
+
+
+def each_epoch(action):
+    return keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: action(epoch))
+
+
+def rows(start, stop):
+    return [x[start:stop], keep[start:stop]], y[start:stop]
+
+
+model = build()
+"""
+
+# The bad sample comes in step 65.
+PREDICTS_IN_FIT = """
+def look(epoch):
+    model.predict(rows(0, 4)[0], verbose=0)
+    if epoch == 1:
+        wait_for("looked")
+
+
+good, bad = (((*part[0],), part[1]) for part in (rows(0, 32), rows(6784, 6816)))
+batches = (bad if step == 65 else good for step in range(200))
+history = model.fit(batches, epochs=5, steps_per_epoch=20, callbacks=[each_epoch(look)], verbose=0)
+"""

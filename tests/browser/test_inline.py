@@ -183,11 +183,22 @@ def test_the_timeline_picks_a_step_and_weights_are_restored(lab, view):
     findings(view).get_by_role("button", name="hide_padding", exact=True).first.click()
     expect(origin(view)).to_be_visible()
 
-    lab.evaluate("model.weights[0].assign(model.weights[0] * np.nan)")
-    findings(view).get_by_role("button", name="Restore weights from before step 212").click()
+    weights = "float(sum(np.abs(w).sum() for w in model.get_weights()))"
+    before = lab.evaluate(weights)
+    lab.evaluate("model.fit([x[:64], keep[:64]], y[:64], verbose=0)")
+    trained = lab.evaluate(weights)
+    restore = findings(view).get_by_role("button", name='from before step 212 into "net"')
+    restore.click()
+    expect(findings(view)).to_contain_text('"net" has trained since')
+    expect(findings(view).get_by_role("button", name="Cancel")).to_be_focused()
+    lab.page.keyboard.press("Enter")
+    assert lab.evaluate(weights) == trained != before
+
+    restore.click()
+    findings(view).get_by_role("button", name="Restore anyway").click()
     expect(findings(view)).to_contain_text('Restored "net"')
     expect(findings(view)).not_to_contain_text("The weights are back")
-    assert lab.evaluate("bool(np.isfinite(model.weights[0]).all())") == "True"
+    assert lab.evaluate(weights) == before
 
 
 def test_the_keyboard_follows_the_tree_pattern(lab, view):

@@ -13,18 +13,22 @@ from tests.live_kernel import colab_environment
 from tfinspect.inspector import protocol, registry
 
 
+def fit_and_flip_a_switch(lab):
+    for cell in (cells.SETUP, cells.MODEL, cells.FIT):
+        lab.run(cell)
+    expect(origin(lab.inline)).to_contain_text("Select")
+    switch(lab.inline, "hide_padding").click()
+    expect(origin(lab.inline)).to_contain_text("Softmax")
+    expect(bars(lab.inline).first).to_be_attached()
+
+
 @pytest.mark.parametrize("extension", ["with the extension", "over the widget's own comm"])
 def test_notebook_7(browser, server, extension):
     with visit(browser, server) as lab:
         if extension != "with the extension":
             lab.page.route("**/extensions/tfinspect/**", lambda route: route.abort())
         lab.start(f"classic-{len(extension)}.ipynb", app="notebook")
-        for cell in (cells.SETUP, cells.MODEL, cells.FIT):
-            lab.run(cell)
-        expect(origin(lab.inline)).to_contain_text("Select")
-        switch(lab.inline, "hide_padding").click()
-        expect(origin(lab.inline)).to_contain_text("Softmax")
-        expect(bars(lab.inline).first).to_be_attached()
+        fit_and_flip_a_switch(lab)
         expect(lab.page.get_by_title("Tensor Inspector")).to_have_count(0)
 
         lab.evaluate("setattr(tfinspect.last(), 'ignored', [])")
@@ -39,12 +43,7 @@ def test_colabs_releases_without_the_extension(browser, server, tmp_path):
         lab.page.route("**/extensions/tfinspect/**", lambda route: route.abort())
         lab.start("colab.ipynb", app="notebook", kernel="colab")
         assert lab.evaluate("__import__('ipywidgets').__version__") == "'7.7.1'"
-        for cell in (cells.SETUP, cells.MODEL, cells.FIT):
-            lab.run(cell)
-        expect(origin(lab.inline)).to_contain_text("Select")
-        switch(lab.inline, "hide_padding").click()
-        expect(origin(lab.inline)).to_contain_text("Softmax")
-        expect(bars(lab.inline).first).to_be_attached()
+        fit_and_flip_a_switch(lab)
         expect(lab.notebook.locator(".tfinspect-saved")).to_be_hidden()
 
 

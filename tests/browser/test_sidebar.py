@@ -1,5 +1,7 @@
 """The sidebar on a real kernel."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -46,6 +48,8 @@ def test_it_lists_the_runs_and_follows_a_new_one(failed):
     lab.run("%tfinspect loss = model.evaluate([x[:64], keep[:64]], y[:64], verbose=0)")
     expect(findings(lab.sidebar)).to_contain_text("No errors found")
     expect(row(lab.sidebar, "Forward")).to_be_visible()
+    label = re.compile(r"Run \d+ · evaluate · Cell \[\d+\] · \d\d:\d\d:\d\d · net")
+    expect(runs.locator(":checked")).to_have_text(label)
     runs.select_option(index=1)
     expect(findings(lab.sidebar)).to_contain_text("NaN in fit")
 
@@ -107,6 +111,49 @@ def test_it_is_live_and_answers_clicks_during_a_fit(notebook):
         (lab.server.folder / "stop").touch()
     assert "hide_padding" in lab.evaluate("tfinspect.last().ignored")
     lab.page.wait_for_function(f"!({BUSY})")
+
+
+@pytest.fixture
+def on(notebook):
+    notebook.run(f"{cells.GATES}\n%tfinspect --on")
+    yield notebook
+    for gate in ("looked", "grown", "looped"):
+        (notebook.server.folder / gate).touch()
+    notebook.run("%tfinspect --off")
+    for gate in ("looked", "grown", "looped"):
+        (notebook.server.folder / gate).unlink()
+
+
+def curve(view, steps):
+    return view.get_by_role("img", name=f"Loss over {steps} steps", exact=True)
+
+
+def test_a_predict_inside_a_fit_belongs_to_that_fit(on):
+    on.run(cells.PREDICTS_IN_FIT, wait=False)
+    expect(curve(on.sidebar, 40)).to_be_visible()
+    expect(findings(on.sidebar)).to_contain_text("Watching")
+    (on.server.folder / "looked").touch()
+    expect(findings(on.sidebar)).to_contain_text("NaN in fit, step 65")
+    assert on.evaluate("tfinspect.last().origin.step") == "65"
+
+    on.run("%%tfinspect\nh = model.fit(*rows(0, 64), callbacks=[each_epoch(look)], verbose=0)")
+    expect(on.inline.get_by_label("Recorded step").locator(":checked")).to_contain_text("fit step")
+
+
+def test_a_second_fit_with_one_callback_and_a_loop_of_batches_are_live(on):
+    on.run("watcher = tfinspect.Callback()\nh = model.fit(*rows(0, 96), callbacks=[watcher])")
+    row(on.sidebar, "Inputs").click()
+    expect(curve(on.sidebar, 3)).to_be_visible()
+    gate = "each_epoch(lambda epoch: wait_for('grown'))"
+    on.run(f"h = model.fit(*rows(0, 320), callbacks=[watcher, {gate}], verbose=0)", wait=False)
+    expect(curve(on.sidebar, 10)).to_be_visible()
+    (on.server.folder / "grown").touch()
+
+    on.run("for _ in range(4): model.train_on_batch(*rows(0, 8))\nwait_for('looped')", wait=False)
+    expect(curve(on.sidebar, 4)).to_be_visible()
+    expect(findings(on.sidebar)).to_contain_text("Watching")
+    (on.server.folder / "looped").touch()
+    expect(findings(on.sidebar)).to_contain_text("No errors found")
 
 
 def test_a_restart_or_a_dead_kernel_gets_a_message(failed):
