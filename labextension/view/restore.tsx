@@ -6,11 +6,11 @@ import { Failure, Waiting } from "./status";
 
 interface Props {
   target: RestoreTarget;
-  onRestored: () => void;
+  onAnswer: (restored: boolean) => void;
 }
 
 /** The Restore button. It asks first if the model has trained since. */
-export function Restore({ target: { step, number, model }, onRestored }: Props) {
+export function Restore({ target: { step, number, model }, onAnswer }: Props) {
   const inspection = useInspection();
   const [state, setState] = useState<"waiting" | "asking" | Error>();
   const keep = useRef<HTMLButtonElement>(null);
@@ -23,9 +23,10 @@ export function Restore({ target: { step, number, model }, onRestored }: Props) 
       const { run, host } = inspection;
       const done = await host.client.request("restore", { run, step, confirmed });
       setState(done ? undefined : "asking");
-      if (done) onRestored();
+      onAnswer(done);
     } catch (error) {
       setState(asError(error));
+      onAnswer(false);
     }
   };
 

@@ -52,7 +52,11 @@ export function Verdict({ verdict, live, children }: Props) {
       </p>
       <div class="tfi-actions">
         {live && restore && (
-          <Restore key={restore.step} target={restore} onRestored={() => setRestored(restore)} />
+          <Restore
+            key={restore.step}
+            target={restore}
+            onAnswer={(done) => setRestored(done ? restore : undefined)}
+          />
         )}
         {live && layer !== null && (
           <button

@@ -200,6 +200,11 @@ def test_the_timeline_picks_a_step_and_weights_are_restored(lab, view):
     expect(findings(view)).not_to_contain_text("The weights are back")
     assert lab.evaluate(weights) == before
 
+    lab.run("model = history = None")
+    restore.click()
+    expect(findings(view)).to_contain_text("no longer exists")
+    expect(findings(view)).not_to_contain_text("Restored")
+
 
 def test_the_keyboard_follows_the_tree_pattern(lab, view):
     origin(view).click()

@@ -1,6 +1,5 @@
 """The view's requests, answered for a real fit."""
 
-import gc
 import json
 
 import keras
@@ -196,6 +195,18 @@ def test_a_discarded_model_is_not_called_restored():
     target = view(run)["verdict"]["restore"]
     assert (target["model"], target["number"]) == (kept.name, 0)
     del kept
-    gc.collect()
     assert "no longer exists" in ask("restore", run, step=target["step"], confirmed=False)["error"]
     assert view(run)["verdict"]["restore"] is None
+
+
+def test_restore_asks_first_if_a_watched_function_has_gone_on():
+    weight = tf.Variable(1.0)
+    step = tfinspect.watch(tf.function(lambda x: weight.assign_add(tf.sqrt(x))))
+    step(-1.0)
+    target = view(step.run)["verdict"]["restore"]["step"]
+    assert ask("restore", step.run, step=target, confirmed=False)["result"]
+    step(4.0)
+    assert not ask("restore", step.run, step=target, confirmed=False)["result"]
+    assert weight.numpy() == 3
+    assert ask("restore", step.run, step=target, confirmed=True)["result"]
+    assert weight.numpy() == 1

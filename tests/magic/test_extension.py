@@ -204,6 +204,12 @@ def test_on_counts_a_loop_of_faulty_predictions_in_one_inspector(on):
     assert on.run("model.predict(bad, verbose=0);").inspectors == 1
 
 
+def test_on_saves_the_final_verdict_of_a_loop_of_batches(on):
+    shown = on.run("model = build()\nfor _ in range(5): model.predict_on_batch(bad)")
+    assert shown.inspectors == 1
+    assert "(5 times)" in shown.of_type("text/html")[0]
+
+
 @pytest.mark.parametrize("magic", ["%%tfinspect\n", ""])
 @pytest.mark.parametrize(
     "call", ["fit({}, callbacks=[callback]);", "for _ in range(3): logged(tf.constant({}))"]

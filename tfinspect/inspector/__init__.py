@@ -5,7 +5,7 @@ from pathlib import Path
 from tfinspect.inspector import kernel, link, registry
 from tfinspect.run import Run, load
 
-__all__ = ["connect_sidebar", "open_file", "show"]
+__all__ = ["connect_sidebar", "open_file", "refresh", "show"]
 
 
 def show(run: Run) -> None:
@@ -17,6 +17,11 @@ def show(run: Run) -> None:
 
     connect_sidebar()
     widget.show(run)
+
+
+def refresh() -> None:
+    """Bring every view and saved verdict up to date with its run."""
+    link.announce()
 
 
 def connect_sidebar() -> None:

@@ -1,5 +1,6 @@
 """The view's requests and their answers. `labextension/protocol.ts` has the types."""
 
+import gc
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from tfinspect.inspector.heatmap import heatmap
 from tfinspect.inspector.inspection import main_calls
 from tfinspect.inspector.text import Json
 from tfinspect.inspector.view import view
-from tfinspect.record import NotKeptError
+from tfinspect.record import NotKeptError, Step
 from tfinspect.record.histogram import histogram
 from tfinspect.run import Run
 
@@ -73,17 +74,25 @@ def _restore(run: str, step: int, confirmed: bool) -> bool:
     """Whether it was done. Unless `confirmed`, it is not done if that would lose later training."""
     if kernel.cell_runs_elsewhere():
         raise RuntimeError("A cell is running and may be using the model. Restore after it ends.")
+    gc.collect()  # A discarded model lingers in reference cycles, and would be restored in vain.
     inspection = registry.by_key(run)
     with inspection.lock:
-        source = inspection.run.source
         target = inspection.run.restore_target()
         if target is None or target.order != step:
             raise RuntimeError("The findings have changed, so nothing was restored.")
-        if not confirmed and source.can_restore(target) and source.has_trained_since(target):
+        if not confirmed and _would_lose_training(inspection.run, target):
             return False
         inspection.run.restore(target)
         inspection.edits += 1
     return True
+
+
+def _would_lose_training(run: Run, target: Step) -> bool:
+    if not run.source.can_restore(target):
+        return False
+    # A watched function's call has no end to compare with, so any later step counts.
+    went_on = target.call == "function" and target.owner.step_count > target.number + 1
+    return went_on or run.source.has_trained_since(target)
 
 
 def _depth(run: str) -> Json | None:

@@ -107,6 +107,7 @@ class TfinspectMagics(Magics):
                 if failed:
                     runs.show(run)
             runs.begin()
+            inspector.refresh()
 
         self.shell.events.register("post_run_cell", end_cell)
         undo = self._switched_on = ExitStack()
