@@ -6,7 +6,7 @@ import pytest
 
 from tfinspect import diagnose
 from tfinspect.diagnose import origin
-from tfinspect.record import Birth, Call, Dump, Harm, Node, Summary, Symptom, Trace
+from tfinspect.record import Birth, Call, Dump, Harm, Node, Summary, Trace
 
 NAN, INF = math.nan, math.inf
 
@@ -24,7 +24,7 @@ def blamed(births, harms, ignored=()):
         for i, (role, held) in enumerate(harms)
     )
     born = tuple(Birth(i, value, parents=parents) for i, (_, value, parents) in enumerate(births))
-    found = origin.blames(Trace(dumps, born, done), Symptom(done), ignored.__contains__)
+    found = origin.blames(Trace(dumps, born, done), done, ignored.__contains__)
     return [(births[blame.birth][0], blame.intended) for blame in found]
 
 

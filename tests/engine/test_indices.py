@@ -93,3 +93,37 @@ def test_a_label_that_yields_nan_is_non_finite():
     (error,) = errors(watched_fit(model, np.ones((160, 1), "float32"), ids_with(3)))
     assert (error.kind, error.step, error.rows) == ("non_finite", 17, (5,))
     assert "label 3" in error.message
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_an_op_that_is_told_to_ignore_bad_indices_may(jit):
+    def read(ids):
+        return tf.gather_nd(tf.ones((3, 2)), ids[:, None], bad_indices_policy="IGNORE")
+
+    step = tfinspect.watch(tf.function(read, jit_compile=jit))
+    step(tf.constant([0, 7]))
+    assert errors(step.run) == []
+
+
+@pytest.mark.parametrize(
+    ("op", "words", "function"),
+    [
+        ("SparseSegmentSum", "index 7", lambda v, i: tf.sparse.segment_sum(v * 1, i, [0, 1])),
+        ("SparseSegmentMean", "index 7", lambda v, i: tf.sparse.segment_mean(v * 1, i, [0, 1])),
+        (
+            "SparseSegmentSqrtNWithNumSegments",
+            "segment id 7",
+            lambda v, i: tf.sparse.segment_sqrt_n(v * 1, [0, 1], i, num_segments=3),
+        ),
+        ("ResourceScatterNdMin", "index 7", lambda v, i: v.scatter_nd_min(i[:, None], ROWS[:2])),
+        ("ResourceScatterNdMax", "index 7", lambda v, i: v.scatter_nd_max(i[:, None], ROWS[:2])),
+    ],
+)
+def test_sparse_segments_and_scattered_extremes(op, words, function):
+    table = tf.Variable(tf.ones((3, 2)))
+    step = tfinspect.watch(tf.function(lambda ids: function(table, ids)))
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        step(tf.constant([0, 7]))
+    (error,) = errors(step.run)
+    assert (error.kind, error.op_type, error.rows) == ("index_out_of_range", op, (1,))
+    assert words in error.message

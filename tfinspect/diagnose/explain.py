@@ -4,7 +4,7 @@ import math
 
 from tfinspect.diagnose import words
 from tfinspect.diagnose.words import number
-from tfinspect.record import Birth, Dump, Evidence, IndexFault, Trace
+from tfinspect.record import Birth, Dump, Evidence, Harm, IndexFault, Trace
 from tfinspect.record.ops import facts_of
 
 _OVERFLOWS = {
@@ -146,6 +146,8 @@ def data_clause(birth: Birth) -> str | None:
         who = ("one of them" if birth.rows[1:] else "that row") if birth.rows else who
         seen = f"{who} has {number(evidence.value)} in {where}, far from the usual values"
         return f"{seen}, and {extent} there" if extent and evidence.affected != 1 else seen
+    if birth.dropped:  # The count would include the samples in which such a value does no harm.
+        extent = None
     if birth.source == "input":
         return extent and f"{extent} there"
     return f"{extent} in {where}" if extent else f"the value comes from {where}"
@@ -164,12 +166,23 @@ def became_nan(trace: Trace, birth: Birth, infinity: Dump) -> str:
     return f"{op}{where} turns the infinity into NaN{how}"
 
 
+def where_it_ended(trace: Trace, harm: Harm) -> str:
+    """For a value that a decision or a check met, and that therefore shows in no result."""
+    assert harm.dump is not None
+    readers = (d for d in trace.dumps[harm.dump].consumers if d.op_type == harm.name)
+    layer = next(readers, trace.dumps[-1]).layer
+    op = words.harmed([harm]) + (f' in layer "{layer}"' if layer else "")
+    if harm.role == "check":
+        return f"it reaches {op}, which raised the error"
+    return f"it reaches {op}, whose result looks ordinary but means nothing"
+
+
 def stray_index(trace: Trace, fault: IndexFault, raised: bool) -> tuple[str, str]:
     dump = trace.dumps[fault.dump]
     rows = words.in_rows(fault.rows, fault.evidence, dump.node.replica)
     noun = (
         "segment id"
-        if "Segment" in dump.op_type
+        if fault.of_segments or dump.op_type.startswith("UnsortedSegment")
         else "label"
         if "Entropy" in dump.op_type
         else "index"
@@ -177,9 +190,8 @@ def stray_index(trace: Trace, fault: IndexFault, raised: bool) -> tuple[str, str
     if raised:
         fate = "so the kernel raised an error"
     else:
-        fate = (
-            f"so it is silently {'clamped or read as 0' if 'Gather' in dump.op_type else 'dropped'}"
-        )
+        reads = noun == "index" and "Scatter" not in dump.op_type
+        fate = f"so it is silently {'clamped or read as 0' if reads else 'dropped'}"
     span = f"0 to {fault.bound - 1} (the bound is {fault.bound})"
     message = f"The {noun} {fault.value}{rows} is outside {span}, {fate}."
     if fault.evidence and (extent := words.extent(fault.evidence)):

@@ -31,11 +31,16 @@ def errors(step: Step, is_ignored: IsIgnored) -> list[tuple[Finding, Blame | Non
             fix=f"{fix}.",
         )
         found.append((finding, None))
-    if symptom.harms and trace.reproduces(symptom):
-        found += [(_origin(step, trace, b), b) for b in origin.blames(trace, symptom, is_ignored)]
-    elif symptom.harms or (symptom.bad_index and not trace.index_faults):
-        found.append((_not_reproduced(step, trace, symptom), None))
-    return found
+    harms = origin.real_harms(step)
+    found += [(_origin(step, trace, b), b) for b in origin.blames(trace, harms, is_ignored)]
+    if symptom.harms:
+        is_explained = trace.reproduces(symptom) or any(harm.role == "check" for harm in harms)
+    elif symptom.bad_index:
+        is_explained = bool(trace.index_faults)
+    else:
+        was_dropped = trace.decides_on_nan and not trace.notes
+        is_explained = not symptom.decided or bool(harms) or was_dropped
+    return found if is_explained else [*found, (_not_reproduced(step, trace, symptom), None)]
 
 
 def notices(step: Step, is_ignored: IsIgnored) -> Iterator[Finding]:
@@ -43,7 +48,10 @@ def notices(step: Step, is_ignored: IsIgnored) -> Iterator[Finding]:
     trace = step.trace
     if not step.finite and (step.symptom is None or step.symptom.drifted):
         return  # It follows from an error in another step.
-    harmful = trace.harmful_births if step.symptom and step.symptom.harms else frozenset()
+    if step.symptom and step.symptom.raised:
+        return  # The step did not get far enough to show what is harmless.
+    did_harm = (step.symptom and step.symptom.harms) or origin.real_harms(step)
+    harmful = trace.harmful_births if did_harm else frozenset()
     unintended = (n for n in harmful if not origin.is_intended(trace, n, is_ignored))
     first_fault = min(unintended, default=len(trace.births))
     scales_loss = any((d.node.variable or "").endswith("dynamic_scale") for d in trace.dumps)
@@ -101,6 +109,8 @@ def _origin(step: Step, trace: Trace, blame: Blame) -> Finding:
     if trace.rewritten:
         clauses.append("as written the value is finite, but the graph optimiser regroups the sums")
         fix = "guard it with a maximum, as in maximum(x, 1e-7): an added epsilon is rounded away"
+    if blame.harms[0].role in ("decision", "check"):
+        clauses.append(explain.where_it_ended(trace, blame.harms[0]))
     if not any(clauses):
         clauses.append(f"it reaches {words.harmed(blame.harms)}")
     nan = any(harm.nan for harm in blame.harms)
@@ -148,14 +158,17 @@ def _across_replicas(trace: Trace, birth: Birth) -> Birth:
 
 def _not_reproduced(step: Step, trace: Trace, symptom: Symptom) -> Finding:
     nan = any(harm.nan for harm in symptom.harms)
-    seen = "This step used an index that is out of range"
+    what, seen = "Index out of range", "This step used an index that is out of range"
     if symptom.harms:
+        what = _kind(nan)
         seen = f"This step left {words.harmed(symptom.harms)} {'NaN' if nan else 'infinite'}"
+    elif symptom.decided:
+        what, seen = "NaN", "A NaN reached an argmax, a sort, a sampling op or a cast to integers"
     reason, fix = _why_not_reproduced(trace, symptom)
     return Finding(
-        kind="non_finite" if symptom.harms else "index_out_of_range",
+        kind="non_finite" if symptom.harms or symptom.decided else "index_out_of_range",
         severity="error",
-        title=words.title(_kind(nan) if symptom.harms else "Index out of range", step, None),
+        title=words.title(what, step, None),
         message=f"{seen}, but the origin was not reproduced in a replay. {reason}",
         fix=fix,
         model=step.owner.model,

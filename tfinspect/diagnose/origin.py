@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from tfinspect.record import Harm, Symptom, Trace
+from tfinspect.record import Harm, Step, Symptom, Trace
 
 IsIgnored = Callable[[str | None], bool]
 
@@ -23,12 +23,19 @@ def is_intended(trace: Trace, birth: int, is_ignored: IsIgnored) -> bool:
     return not born.nan and is_ignored(trace.dumps[born.dump].layer_path)
 
 
-def blames(trace: Trace, symptom: Symptom, is_ignored: IsIgnored) -> list[Blame]:
+def real_harms(step: Step) -> list[Harm]:
+    """The harms of the replay that the real step did too."""
+    trace, symptom = step.trace, step.symptom or Symptom()
+    names = {harm.name for harm in symptom.harms} if trace.reproduces(symptom) else set()
+    # A step's results cannot show a decision, so there the replay has the last word.
+    shown = {"check": symptom.raised, "decision": step.finite or symptom.decided or symptom.raised}
+    return [harm for harm in trace.harms if shown.get(harm.role, harm.name in names)]
+
+
+def blames(trace: Trace, harms: Sequence[Harm], is_ignored: IsIgnored) -> list[Blame]:
     """One for the loss, the weights and the results together, then one for each other fault."""
-    real = {harm.name for harm in symptom.harms}
-    harms = [harm for harm in trace.harms if harm.name in real]
-    grave = [harm for harm in harms if harm.role != "metric"]
-    groups = [(grave, False)]
+    grave = [harm for harm in harms if harm.role not in ("metric", "decision")]
+    groups = [(grave, False), ([harm for harm in harms if harm.role == "decision"], False)]
     groups += [([harm], True) for harm in grave if harm.nan and harm.role == "prediction"]
     groups += [([harm], False) for harm in harms if harm.role == "metric"]
     found, explained = [], set[int]()
@@ -47,8 +54,7 @@ def _suspects(
 ) -> Iterator[Blame]:
     """With `infinities`, those of a tensor that holds NaN as well."""
     for harm in harms:
-        assert harm.dump is not None
-        for number in trace.dumps[harm.dump].births:
+        for number in trace.births_of(harm):
             birth = trace.births[number]
             if birth.nan != (harm.nan and not infinities):
                 continue

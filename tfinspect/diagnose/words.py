@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from tfinspect.record import Evidence, Harm, Phase, Step
+from tfinspect.record.ops import facts_of
 
 _PHASES: dict[Phase, str] = {
     "input": "in the input",
@@ -92,6 +93,10 @@ def harmed(harms: Sequence[Harm]) -> str:
     for harm in harms:
         if harm.role == "metric":
             parts.append(f'the metric "{harm.name}"')
+        elif harm.role == "decision":
+            parts.append(facts_of(harm.name).decision or harm.name)
+        elif harm.role == "check":
+            parts.append("an assertion" if harm.name == "Assert" else "check_numerics")
         elif not harm.ruins:
             parts.append({"output": "the result"}.get(harm.role, f"the {harm.role}"))
     for role, noun in (("weight", "weight"), ("optimizer", "optimizer variable")):

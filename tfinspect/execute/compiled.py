@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfinspect import guard
 from tfinspect.execute import variables
 from tfinspect.execute.executable import Executable, Rerun, Tapped, tables_of, uses_of
-from tfinspect.execute.outline import index_checks, outline
+from tfinspect.execute.outline import decision_taps, index_checks, outline
 from tfinspect.execute.snapshot import Snapshot
 from tfinspect.execute.variables import Variable
 from tfinspect.graph import tracing
@@ -22,6 +22,10 @@ from tfinspect.record import CallKind
 from tfinspect.replay import kernels, step
 
 _UNCHECKED = "Indices that {} are not checked at every step, so a bad one can pass unseen."
+_UNTESTED = (
+    "Argmaxes, sorts, sampling ops or casts to integers that {} are not checked at every step, "
+    "so a NaN can decide a result unseen."
+)
 
 _made: "WeakKeyDictionary[Concrete, Compiled]" = WeakKeyDictionary()
 
@@ -65,19 +69,30 @@ class Compiled(Executable):
         self.reruns_exactly = self.can_rerun and not untapped
 
         checks, unreachable = index_checks(program)
-        self.index_checks = checks if self._may_tap else []
-        self.gaps = [_UNCHECKED.format("are used inside a loop or a branch")] if unreachable else []
-        if checks and not self._may_tap:
-            self.gaps.append(_UNCHECKED.format("stand beside seeded tf.random ops that have run"))
+        self._nan_tests, out_of_reach = decision_taps(program)
+        lacking = [(_UNCHECKED, unreachable), (_UNTESTED, out_of_reach)]
+        self.gaps = [gap.format("are used inside a loop or a branch") for gap, so in lacking if so]
+        self.index_checks = checks
+        if not self._may_tap:
+            self._stop_checking("stand beside seeded tf.random ops that have run")
         self._tapping: Variant | None = None
         self._tapping_has_run = False
         self._muted: dict[bool, Variant] = {}
 
     @property
+    def _checks(self) -> bool:
+        return bool(self.index_checks or self._nan_tests)
+
+    def _stop_checking(self, which: str) -> None:
+        lacking = [(_UNCHECKED, self.index_checks), (_UNTESTED, self._nan_tests)]
+        self.gaps = [*self.gaps, *(gap.format(which) for gap, checks in lacking if checks)]
+        self.index_checks, self._nan_tests, self._may_tap = [], [], False
+
+    @property
     def needed_taps(self) -> list[Tap]:
         """What every step must give beside its results."""
         indices = [tap for check in self.index_checks for tap in check.taps.values()]
-        return [*indices, *self.draws] if self._may_tap else []
+        return [*indices, *self._nan_tests, *self.draws] if self._may_tap else []
 
     def variables_among(self, inputs: Sequence[Tensor]) -> dict[int, Variable]:
         return {
@@ -89,7 +104,7 @@ class Compiled(Executable):
         self, concrete: Concrete, inputs: list[Tensor], with_shares: bool
     ) -> tuple[list[Tensor], Tapped]:
         """The real step. `with_shares` also taps what it adds to each running metric."""
-        wanted = self.index_checks or self.draws or (with_shares and not self.seeded)
+        wanted = self._checks or self.draws or (with_shares and not self.seeded)
         if not (wanted and self._may_tap):
             return self._call(concrete, self._name, inputs, 0), {}
         variant = self._tapping or self._make_tapping(concrete)
@@ -100,9 +115,7 @@ class Compiled(Executable):
                 raise
             # XLA fails before it writes anything. If the plain step runs, the taps were at fault.
             outputs = self._call(concrete, self._name, inputs, 0)
-            if self.index_checks:
-                self.gaps = [*self.gaps, _UNCHECKED.format("XLA cannot give out")]
-            self.index_checks, self._may_tap = [], False
+            self._stop_checking("XLA cannot give out")
             return outputs, {}
         self._tapping_has_run = True
         return self._split(outputs, variant)
@@ -134,7 +147,7 @@ class Compiled(Executable):
     def rerun(self, snapshot: Snapshot, taps: Sequence[Tap] = ()) -> Rerun:
         inputs = [self._stand_in(snapshot, position) for position in range(len(snapshot.inputs))]
         count = len(self.outline.results)
-        if self._has_effects or self.index_checks or taps:
+        if self._has_effects or self._checks or taps:
             variant = self._muted_variant(all(tap in snapshot.draws for tap in self.draws), taps)
             fed = inputs + [snapshot.draws[tap] for tap in variant.feeds]
             flat = tf_private.run_function(variant.name, count + len(variant.taps), fed)

@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfinspect.graph import operands
 from tfinspect.graph.body import CALLS, Body, Op
-from tfinspect.graph.program import Program
+from tfinspect.graph.program import Place, Program
 from tfinspect.graph.variants import Tap
 from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Tensor
 from tfinspect.record import CallKind, Role
 from tfinspect.record.ops import Indexing, facts_of
-from tfinspect.replay import indices
+from tfinspect.replay import decisions, indices
 from tfinspect.replay.step import Named
 
 
@@ -123,27 +124,30 @@ def _tensors_behind(body: Body, ref: str, numerator_only: bool) -> set[str]:
 
 
 def index_checks(program: Program) -> tuple[list[IndexCheck], bool]:
-    """The checks to make at every step, and whether some ops that need one cannot be reached.
-
-    The CPU's plain kernels check their indices; XLA's and the GPU's do not.
-    """
-    has_gpu = bool(tf.config.list_logical_devices("GPU"))
+    """The checks to make at every step, and whether some ops that need one cannot be reached."""
     checks, unreachable = [], False
     for place in program.places:
-        op, facts = place.op, facts_of(place.op.type)
-        if facts.indexing is None or facts.causes:
-            continue
-        if not (place.xla or has_gpu) or place.label.phase in ("backward", "update"):
-            continue
-        if _is_fixed(place.body, op.inputs[facts.indexing.indices]) and _is_shape(place.body, op):
-            continue
-        if place.direct:
-            needed = indices.operands_needed(facts.indexing)
-            taps = {slot: Tap(place.path, op.inputs[slot], shape) for slot, shape in needed}
-            checks.append(IndexCheck(op, facts.indexing, taps))
-        else:
-            unreachable = True
+        op = place.op
+        for indexing in indices.indexings(op):
+            if facts_of(op.type).causes or place.label.phase in ("backward", "update"):
+                continue
+            is_fixed = _is_fixed(place.body, op.inputs[indexing.indices])
+            if _raises_for_bad_index(place) or (is_fixed and _is_shape(place.body, op)):
+                continue
+            if place.direct:
+                taps = {
+                    slot: Tap(place.path, op.inputs[slot], "shape" if shape_only else "value")
+                    for slot, shape_only in indices.operands_needed(indexing)
+                }
+                checks.append(IndexCheck(op, indexing, taps))
+            else:
+                unreachable = True
     return checks, unreachable
+
+
+def _raises_for_bad_index(place: Place) -> bool:
+    """The CPU's plain kernels check their indices; XLA's and the GPU's do not."""
+    return not (place.xla or tf.config.list_logical_devices("GPU"))
 
 
 def _is_fixed(body: Body, ref: str) -> bool:
@@ -153,3 +157,26 @@ def _is_fixed(body: Body, ref: str) -> bool:
 def _is_shape(body: Body, gather: Op) -> bool:
     source = body.maker(gather.inputs[0])
     return source is not None and source.type == "Shape"
+
+
+def decision_taps(program: Program) -> tuple[list[Tap], bool]:
+    """Tests for NaN on what argmaxes and the like decide on, and whether some cannot be reached."""
+    taps, unreachable = [], False
+    for place in program.places:
+        op, body = place.op, place.body
+        if place.label.phase in ("backward", "metric") or not decisions.decides(op):
+            continue
+        if (
+            op.type == "Cast"
+            and _raises_for_bad_index(place)
+            and operands.makes_bad_index(op, body)
+        ):
+            continue
+        ref = op.inputs[0] if place.xla else operands.as_optimised(op, body)
+        dtype = tf.as_dtype(op.attrs.get("SrcT") or op.attrs.get("T") or tf.float32)
+        if dtype.is_floating and operands.may_be_nan(ref, body):
+            if place.direct:
+                taps.append(Tap(place.path, ref, "any_nan"))
+            else:
+                unreachable = True
+    return list(dict.fromkeys(taps)), unreachable

@@ -21,6 +21,7 @@ from tfinspect.graph.body import (
 from tfinspect.graph.phases import settle_phases
 from tfinspect.private import tf_private
 from tfinspect.record import CallKind, Node, Phase, Role
+from tfinspect.record.ops import facts_of
 
 READS = frozenset(
     {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp"}
@@ -35,7 +36,9 @@ _WRITE_PREFIXES = (
     "RngSkip",
     "ResourceCountUpTo",
 )
-_REPEATABLE = frozenset({"LookupTableSizeV2", "CollectiveAssignGroupV2"})
+_REPEATABLE = frozenset(
+    {"LookupTableSizeV2", "CollectiveAssignGroupV2", "CheckNumerics", "CheckNumericsV2"}
+)
 _RESOURCE = 20  # DT_RESOURCE
 _INT64 = 9  # DT_INT64, the state of a random generator
 _TABLE_WRITES = frozenset({"LookupTableInsertV2", "LookupTableRemoveV2", "LookupTableImportV2"})
@@ -68,8 +71,10 @@ class Place:
 
     @property
     def can_be_tapped(self) -> bool:
-        """Whether its results can leave the step as extra outputs. A handle never does."""
-        return self.direct and _RESOURCE not in self.op.dtypes
+        """Whether its results can leave the step as extra outputs. A handle never does,
+        nor a reserve output."""
+        has_reserves = facts_of(self.op.type).reserves_from is not None
+        return self.direct and _RESOURCE not in self.op.dtypes and not has_reserves
 
     @property
     def has_seeded_kernel(self) -> bool:
@@ -196,6 +201,8 @@ class Program:
             return None
         if writes_variable(op.type):
             return None
+        if op.type.startswith("CudnnRNN"):  # Marked stateful, for the sake of its dropout.
+            return "draw" if op.attrs.get("dropout") and "Backprop" not in op.type else None
         if op.type == "LookupTableFindV2":
             return "draw" if self._writes_tables else None
         if op.type in ALL_REDUCES:

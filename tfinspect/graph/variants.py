@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import tensorflow as tf
 
@@ -12,6 +12,8 @@ from tfinspect.private import tf_private
 from tfinspect.private.tf_private import FunctionDef, NodeDef
 
 _numbers = itertools.count()
+_BOOL = tf.bool.as_datatype_enum
+_INT32 = tf.int32.as_datatype_enum
 _INT64 = tf.int64.as_datatype_enum
 _RESOURCE = tf.resource.as_datatype_enum
 
@@ -21,7 +23,8 @@ class Tap(NamedTuple):
 
     path: tuple[str, ...]
     ref: str
-    shape_only: bool = False
+    form: Literal["value", "shape", "any_nan"] = "value"
+    """What leaves the step: the tensor, its shape, or whether it holds a NaN."""
 
 
 class Variant:
@@ -60,9 +63,10 @@ class Variant:
             return _add_input(definition, dtype)
 
         def give(tap: Tap, ref: str, dtype: int) -> None:
-            taps.append(
-                (tap, _add_output(definition, ref, dtype, tap.shape_only and path == tap.path))
-            )
+            form = tap.form if path == tap.path else "value"
+            if form == "any_nan":
+                ref, dtype = _add_nan_test(definition, ref, dtype), _BOOL
+            taps.append((tap, _add_output(definition, ref, dtype, form == "shape")))
 
         for op in body.ops:
             node = nodes[op.name]
@@ -77,7 +81,9 @@ class Variant:
                     for slot, (tap, dtype) in enumerate(inner_taps, len(op.outputs)):
                         node.attr["Tout"].list.type.append(dtype)
                         give(tap, f"{op.name}:output:{slot}", dtype)
-            if self._muted and self._program.effect(op, body) == "side_effect":
+            # An assertion stays, so that a rerun raises where the real step did.
+            is_muted = self._muted and op.type != "Assert"
+            if is_muted and self._program.effect(op, body) == "side_effect":
                 _become_no_op(node, op)
 
         dtypes = {argument.name: argument.type for argument in definition.signature.input_arg}
@@ -120,6 +126,26 @@ def _add_output(definition: FunctionDef, ref: str, dtype: int, shape_only: bool)
     definition.signature.output_arg.add(name=name, type=result)
     definition.ret[name] = f"{node.name}:output:0"
     return int(result)
+
+
+def _add_nan_test(definition: FunctionDef, ref: str, dtype: int) -> str:
+    name = f"tfinspect_nan_{len(definition.signature.output_arg)}"
+
+    def constant(part: str, value: object) -> str:
+        node = definition.node_def.add(name=f"{name}/{part}", op="Const")
+        node.attr["dtype"].type = _INT32
+        node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value, tf.int32))
+        return f"{node.name}:output:0"
+
+    each = definition.node_def.add(name=f"{name}/each", op="IsNan", input=[ref])
+    inputs = [f"{each.name}:y:0", constant("shape", [-1])]
+    flat = definition.node_def.add(name=f"{name}/flat", op="Reshape", input=inputs)
+    inputs = [f"{flat.name}:output:0", constant("axis", 0)]
+    test = definition.node_def.add(name=name, op="Any", input=inputs)
+    each.attr["T"].type, flat.attr["T"].type = dtype, _BOOL
+    flat.attr["Tshape"].type = test.attr["Tidx"].type = _INT32
+    test.attr["keep_dims"].b = False
+    return f"{name}:output:0"
 
 
 def _widen_call(node: NodeDef, op: Op, inputs: list[tuple[str, int]]) -> None:

@@ -68,11 +68,13 @@ def sign_in(job: Job, outputs: Sequence[Tensor]) -> Sign | None:
 def _sign(job: Job, bad: Mapping[int, Tensor], tapped: Tapped) -> Sign | None:
     checks = job.executable.index_checks if tapped else ()
     strays = tuple(check.op.name for check in checks if check.is_violated(tapped))
-    if not bad and not strays:
+    met_nan = tuple(t for t in tapped if t.form == "any_nan" and tf_private.view(tapped[t]))
+    if not (bad or strays or met_nan):
         return None
     kinds = {i: _kinds(tensor) for i, tensor in sorted(bad.items())}
     harms = tuple(Harm(*job.executable.outline.results[i], nan) for i, (nan, _, _) in kinds.items())
-    return Sign(Symptom(harms, bool(strays)), (tuple(kinds.items()), strays, dirty_inputs(job)))
+    symptom = Symptom(harms, bool(strays), decided=bool(met_nan))
+    return Sign(symptom, (tuple(kinds.items()), strays, met_nan, dirty_inputs(job)))
 
 
 def _kinds(tensor: Tensor) -> tuple[bool, bool, bool]:

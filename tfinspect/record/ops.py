@@ -33,6 +33,8 @@ class Indexing:
     indices: int
     bound: int
     kind: Literal["rows", "axis", "nd", "nd_shape", "segments", "classes"] = "rows"
+    also: "Indexing | None" = None
+    """A second input with indices, under a bound of its own."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +48,10 @@ class OpFacts:
     """When XLA's version gives another answer than the plain kernel."""
     keeps_rows: bool = True
     """False if the output has no batch axis, whatever its shape."""
+    decision: str | None = None
+    """What users call it, if it makes an ordinary result out of a NaN in its first input."""
+    reserves_from: int | None = None
+    """The first of its reserve outputs. On a GPU they are raw bytes, though typed as floats."""
 
 
 def _always(a: float, b: float) -> bool:
@@ -139,13 +145,27 @@ _SEGMENTS = OpFacts(indexing=Indexing(1, 2, "segments"), keeps_rows=False)
 
 OPS: dict[str, OpFacts] = {
     **_rows(
-        "Identity Snapshot StopGradient PreventGradient EnsureShape CheckNumerics Cast Neg Abs"
+        "Identity Snapshot StopGradient PreventGradient EnsureShape CheckNumerics Neg Abs"
         " Square Sign Floor Ceil Round Rint Sin Cos Tan Atan Tanh Asinh Sigmoid Softplus Softsign"
         " Elu Selu Erf Erfc Real Imag Conj Complex ComplexAbs Equal NotEqual Less LessEqual"
         " Greater GreaterEqual LogicalAnd LogicalOr LogicalNot TanhGrad SigmoidGrad ReluGrad"
         " Relu6Grad LeakyReluGrad EluGrad SeluGrad SoftplusGrad SoftsignGrad ReciprocalGrad"
-        " MulNoNan BiasAdd",
+        " MulNoNan BiasAdd CheckNumericsV2",
         _each(),
+    ),
+    "Cast": OpFacts("each", decision="a cast to integers"),
+    "ArgMax": OpFacts("reduce", decision="argmax"),
+    "ArgMin": OpFacts("reduce", decision="argmin"),
+    **_rows("TopK TopKV2", OpFacts("last_axis", decision="a top-k or sort")),
+    **_rows("InTopK InTopKV2 ApproxTopK", OpFacts(decision="a top-k")),
+    "NthElement": OpFacts(decision="a sort"),
+    "Multinomial": OpFacts("last_axis", decision="categorical sampling"),
+    "StatelessMultinomial": OpFacts(
+        "last_axis", xla_differs="always", decision="categorical sampling"
+    ),
+    **_rows(
+        "CudnnRNN CudnnRNNV2 CudnnRNNV3 FusedBatchNormV3 FusedBatchNormGradV3",
+        OpFacts(reserves_from=3),
     ),
     **_rows(
         "Relu Relu6 LeakyRelu Maximum Minimum ClipByValue", OpFacts("each", xla_differs="on_nan")
@@ -219,12 +239,21 @@ OPS: dict[str, OpFacts] = {
     ),
     **_rows(
         "ResourceGatherNd ResourceScatterNdUpdate ResourceScatterNdAdd ResourceScatterNdSub"
+        " ResourceScatterNdMin ResourceScatterNdMax"
         " TensorScatterUpdate TensorScatterAdd TensorScatterSub TensorScatterMin TensorScatterMax",
         OpFacts(indexing=Indexing(1, 0, "nd")),
     ),
     "ScatterNd": OpFacts(indexing=Indexing(0, 2, "nd_shape")),
     **_rows("UnsortedSegmentSum UnsortedSegmentProd", _SEGMENTS),
     **_rows("UnsortedSegmentMin UnsortedSegmentMax", replace(_SEGMENTS, xla_differs="always")),
+    **_rows(
+        "SparseSegmentSum SparseSegmentMean SparseSegmentSqrtN", OpFacts(indexing=Indexing(1, 0))
+    ),
+    **_rows(
+        "SparseSegmentSumWithNumSegments SparseSegmentMeanWithNumSegments"
+        " SparseSegmentSqrtNWithNumSegments",
+        OpFacts(indexing=Indexing(1, 0, also=Indexing(2, 3, "segments"))),
+    ),
     "SparseSoftmaxCrossEntropyWithLogits": OpFacts(
         causes=(
             Cause(
@@ -245,7 +274,7 @@ OPS: dict[str, OpFacts] = {
     "MaxPool": OpFacts(xla_differs="on_nan"),
     **_rows(
         "StatelessRandomGetKeyCounter StatelessRandomUniformV2 StatelessRandomNormalV2"
-        " StatelessTruncatedNormalV2 StatelessRandomUniformIntV2 StatelessMultinomial"
+        " StatelessTruncatedNormalV2 StatelessRandomUniformIntV2"
         " StatelessRandomUniformFullIntV2 StatelessRandomGammaV3 StatelessShuffle",
         OpFacts(xla_differs="always"),
     ),

@@ -27,6 +27,8 @@ class Symptom:
     """The run forward to this step gave other results than the real steps had."""
     writers: tuple[Writer, ...] = ()
     """What last wrote each of the step's variables between steps, where anything did."""
+    decided: bool = False
+    """An op such as an argmax met a NaN. Only a replay can tell whether its result was used."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -6,16 +6,21 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
 from tfinspect.record.dump import Dump
+from tfinspect.record.ops import facts_of
 
 if TYPE_CHECKING:
     from tfinspect.record.step import Symptom
 
-Role = Literal["loss", "metric", "prediction", "output", "weight", "optimizer"]
+Role = Literal["loss", "metric", "prediction", "output", "weight", "optimizer", "decision", "check"]
 
 
 @dataclass(frozen=True, slots=True)
 class Harm:
-    """A result or a variable that a step left non-finite."""
+    """A result or a variable that a step left non-finite.
+
+    Or the operand of an op, named by its type, at which a non-finite value ended: a "decision",
+    such as an argmax, whose result was used, or a "check" of the user's that raised.
+    """
 
     role: Role
     name: str
@@ -25,6 +30,8 @@ class Harm:
     """Its dump in a replay. `None` in a symptom, which describes the real step."""
     is_buffer: bool = False
     """A variable that no optimizer trains. An ignored layer may keep infinities there."""
+    births: tuple[int, ...] | None = None
+    """Those of the dump's births that did the harm, if not all of them did."""
 
     @property
     def ruins(self) -> bool:
@@ -71,6 +78,8 @@ class Birth:
     cells: tuple[tuple[int, int], ...] = ()
     """The (batch tensor, column) pairs that the elements were computed from directly."""
     evidence: Evidence | None = None
+    dropped: int = 0
+    """How many more elements were born here, and did no harm. The other fields leave them out."""
 
     @property
     def nan(self) -> bool:
@@ -89,6 +98,8 @@ class IndexFault:
     rows: tuple[int, ...] | None = None
     cells: tuple[tuple[int, int], ...] = ()
     evidence: Evidence | None = None
+    of_segments: bool = False
+    """Whether the indices are segment ids, for an op that takes both kinds."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -110,15 +121,23 @@ class Trace:
         gravest = [harm for harm in symptom.harms if harm.role != "metric"] or symptom.harms
         return not {h.name for h in self.harms}.isdisjoint(harm.name for harm in gravest)
 
+    def births_of(self, harm: Harm) -> tuple[int, ...]:
+        held = () if harm.dump is None else self.dumps[harm.dump].births
+        return tuple(birth for birth in held if harm.births is None or birth in harm.births)
+
+    @cached_property
+    def decides_on_nan(self) -> bool:
+        """Whether an op such as an argmax met a NaN, whatever became of its result."""
+        return any(
+            self.dumps[dump.input_indexes[0]].summary.nan
+            for dump in self.dumps
+            if facts_of(dump.op_type).decision and dump.input_indexes and "int" in dump.dtype
+        )
+
     @cached_property
     def harmful_births(self) -> frozenset[int]:
         """The births whose values reached a harm, as they were or turned into NaN."""
-        reached = {
-            birth
-            for harm in self.harms
-            if harm.dump is not None
-            for birth in self.dumps[harm.dump].births
-        }
+        reached = {birth for harm in self.harms for birth in self.births_of(harm)}
         return frozenset(reached.union(*(self.births[birth].parents for birth in reached)))
 
     @cached_property

@@ -1,13 +1,13 @@
 """Indices that lie outside what they index."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from tfinspect.graph.body import Op
 from tfinspect.record import Array
-from tfinspect.record.ops import Indexing
+from tfinspect.record.ops import Indexing, facts_of
 
 
 class Stray(NamedTuple):
@@ -15,6 +15,14 @@ class Stray(NamedTuple):
     """A mask over the index operand."""
     value: int
     bound: int
+
+
+def indexings(op: Op) -> Iterator[Indexing]:
+    """The inputs of an op whose indices must be in range."""
+    indexing = facts_of(op.type).indexing
+    while indexing and op.attrs.get("bad_indices_policy") not in ("IGNORE", b"IGNORE"):
+        yield indexing
+        indexing = indexing.also
 
 
 def operands_needed(indexing: Indexing) -> list[tuple[int, bool]]:

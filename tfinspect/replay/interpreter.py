@@ -13,8 +13,9 @@ from tfinspect.graph.program import READS, Program
 from tfinspect.graph.variants import Tap
 from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Tensor
+from tfinspect.record import Harm
 from tfinspect.record.ops import facts_of
-from tfinspect.replay import draws, kernels
+from tfinspect.replay import decisions, draws, kernels
 from tfinspect.replay.observer import Frame, Observer
 from tfinspect.replay.recorder import ITERATIONS_KEPT, Recorder
 from tfinspect.replay.value import Value
@@ -39,6 +40,8 @@ class Interpreter:
         self._constants: dict[Op, Tensor] = {}
         self._logits: dict[Op, Tensor] = {}
         self._reads: dict[Op, Op] = {}
+        self.failed_checks: list[Harm] = []
+        """The non-finite values that a check of the user's met, which ends the replay."""
 
     def run(self, frame: Frame, arguments: Sequence[Value]) -> list[Value]:
         body = frame.body
@@ -76,7 +79,13 @@ class Interpreter:
         if op.type in LOOPS:
             return self._run_loop(op, frame, inputs)
         if op.type in BRANCHES:
-            return self.run(self._enter(op, frame, _branch(op, inputs[0].tensor)), inputs[1:])
+            given = self.run(self._enter(op, frame, _branch(op, inputs[0].tensor)), inputs[1:])
+            return [replace(v, decided=decisions.everywhere(v, inputs[0])) for v in given]
+        if op.type == "Assert" and not frame.xla and not _is_true(inputs[0].tensor):
+            self._note_check(op, inputs[0])
+            if self.failed_checks:
+                self.observer.failed(op, frame, inputs[:1])
+                self._end(f"Assert ({op.name}), which fails")
         if op.type in ("Identity", "IdentityN") and any(v.summary is None for v in inputs):
             return inputs  # Handles and lists pass as they are.
         effect = self._program.effect(op, frame.body)
@@ -96,8 +105,15 @@ class Interpreter:
             return self._run_plain(op, frame, inputs)
         except tf.errors.OpError as error:
             reason = error.message.splitlines()[0].rpartition("}} ")[2]
+            if op.type.startswith("CheckNumerics"):
+                self._note_check(op, inputs[0])
             self.observer.failed(op, frame, inputs)
             self._end(f"{op.type} ({op.name}), which fails: {reason}")
+
+    def _note_check(self, op: Op, tested: Value) -> None:
+        for serial in self._recorder.non_finite_behind(tested.serials):
+            nan = self._recorder.drafts[serial].summary.nan > 0
+            self.failed_checks.append(Harm("check", op.type, nan, serial))
 
     def _end(self, where: str) -> NoReturn:
         self._recorder.note(f"The replay ends at {where}{'' if where.endswith('.') else '.'}")
@@ -158,8 +174,10 @@ class Interpreter:
             self._recorder.index_faults.append(fault)
         if not frame.xla:
             return kernels.run(op, tensors)
-        meets_nan = facts.xla_differs and any(v.summary and v.summary.nan for v in inputs)
-        if facts.xla_differs != "always" and not meets_nan:
+        minds_nan = facts.xla_differs or decisions.decides(op)
+        meets_nan = minds_nan and any(v.summary and v.summary.nan for v in inputs)
+        # A GPU's plain kernels do not raise for a bad index, and give other results than XLA.
+        if facts.xla_differs != "always" and not meets_nan and not fault:
             try:
                 return kernels.run(op, tensors)
             except tf.errors.OpError:

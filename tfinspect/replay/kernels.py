@@ -1,26 +1,59 @@
 """Run one op by itself, with the plain kernel or as XLA compiles it."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tfinspect.graph.body import Op
 from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Tensor
+from tfinspect.record import Array
 
 
 def run(op: Op, inputs: Sequence[Tensor], **changed: Any) -> list[Tensor]:
     attrs = tuple(itertools.chain.from_iterable((op.attrs | changed).items()))
-    return tf_private.run_op(op.type, len(op.outputs), inputs, attrs)
+    with _on_device_for(inputs, op):
+        return tf_private.run_op(op.type, len(op.outputs), inputs, attrs)
+
+
+def move(op: Op, inputs: Sequence[Tensor], marks: Mapping[int, Array], slot: int) -> Array | None:
+    """Let an op that copies elements copy whole numbers instead. Unmarked inputs hold 0.
+
+    `None` if no marked input is one that it copies, or for an index that only XLA lets pass.
+    """
+    signature = tf_private.op_def(op.type)
+    kind = signature.output_arg[0].type_attr
+    listed = len(inputs) - len(signature.input_arg) + 1
+    is_copied = [
+        argument.type_attr == kind
+        for argument in signature.input_arg
+        for _ in range(listed if argument.number_attr else 1)
+    ]
+    if not any(is_copied[position] for position in marks):
+        return None
+    tensors = [
+        tf.constant(np.broadcast_to(marks.get(position, 0), tensor.shape).astype(np.float64))
+        if is_copied[position]
+        else tensor
+        for position, tensor in enumerate(inputs)
+    ]
+    try:
+        moved = run(op, tensors, **{kind: tf.float64.as_datatype_enum})[slot]
+    except tf.errors.OpError:
+        return None
+    return tf_private.view(moved).astype(np.int32)
 
 
 def run_as(op_type: str, inputs: Sequence[Tensor], **attrs: Any) -> Tensor:
     """An op with one output, whose type attribute `T` is that of its first input."""
     flat = ("T", inputs[0].dtype.as_datatype_enum, *itertools.chain.from_iterable(attrs.items()))
-    return tf_private.run_op(op_type, 1, inputs, flat)[0]
+    with _on_device_for(inputs):
+        return tf_private.run_op(op_type, 1, inputs, flat)[0]
 
 
 def run_compiled(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -28,7 +61,8 @@ def run_compiled(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
     attrs = tuple(
         (k, v.SerializeToString()) for k, v in sorted(op.proto.attr.items()) if k[0] != "_"
     )
-    return list(_compiled(op.type, attrs, tuple(tensor.dtype for tensor in inputs))(*inputs))
+    with _on_device_for(inputs, op):
+        return list(_compiled(op.type, attrs, tuple(tensor.dtype for tensor in inputs))(*inputs))
 
 
 @functools.lru_cache(maxsize=64)
@@ -71,6 +105,21 @@ class Table:
 def on_device_of(tensor: Tensor) -> Any:
     """An op that is made outside this runs on device 0, and copies its inputs there."""
     return tf.device(tensor.backing_device.rpartition("/")[2])
+
+
+def _on_device_for(inputs: Sequence[Tensor], op: Op | None = None) -> Any:
+    """The device that the op was traced for, or else that of its largest input.
+
+    Inputs on the host do not count: a batch lies there even when the step runs on a GPU.
+    """
+    if any(tensor.dtype == tf.resource for tensor in inputs):
+        return contextlib.nullcontext()  # TensorFlow runs it where the resource is.
+    if op is not None and op.proto is not None and op.proto.device:
+        return tf.device(op.proto.device.rpartition("/")[2])
+    placed = [tensor for tensor in inputs if not tensor.backing_device.endswith("CPU:0")]
+    if not placed:
+        return contextlib.nullcontext()
+    return on_device_of(max(placed, key=tf_private.count_of))
 
 
 def new_variable(value: Tensor) -> Tensor:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from tfinspect.graph.body import Op
 from tfinspect.private import tf_private
@@ -18,13 +17,13 @@ from tfinspect.replay import kernels, rows
 from tfinspect.replay.value import Taint, Value
 
 # The first executed birth wins the blame, so the later ones in a tensor can be let go.
-_BIRTHS_PER_KIND = 6
+BIRTHS_PER_KIND = 6
 _EVERYWHERE = np.ones((), bool)
 
 
 @dataclass(slots=True)
 class Output:
-    """One non-finite output of an op, with the inputs that it was computed from."""
+    """One output of an op, with the inputs that it was computed from."""
 
     op: Op
     inputs: Sequence[Value]
@@ -64,7 +63,7 @@ def _of_kind(output: Output, nan: bool, whole: bool, births: list[Birth], source
     left = bad
     masks: dict[int, Array] = {}
     for position, birth in carriers:
-        hit = bad & _reach(output, position, _mask(output.inputs[position], birth, nan))
+        hit = bad & reach(output, position, mask_of(output.inputs[position], birth, nan))
         if hit.any():
             masks[birth] = masks[birth] | hit if birth in masks else hit
             left = left & ~hit
@@ -76,7 +75,7 @@ def _of_kind(output: Output, nan: bool, whole: bool, births: list[Birth], source
             births.append(_birth(output, left, nan, births, constants, source))
     if len(masks) == 1:
         return dict.fromkeys(masks)
-    return {birth: masks[birth] for birth in sorted(masks)[:_BIRTHS_PER_KIND]}
+    return {birth: masks[birth] for birth in sorted(masks)[:BIRTHS_PER_KIND]}
 
 
 def _birth(
@@ -88,13 +87,13 @@ def _birth(
         infinite = _carriers(output, False, births)
         for position, birth in infinite:
             if (
-                born & _reach(output, position, _mask(output.inputs[position], birth, False))
+                born & reach(output, position, mask_of(output.inputs[position], birth, False))
             ).any():
                 parents.add(birth)
         if not parents and output.flow == "mix":
             parents = {birth for _, birth in infinite}
     passed_on = any(
-        (born & _reach(output, position, _mask(output.inputs[position], None, nan))).any()
+        (born & reach(output, position, mask_of(output.inputs[position], None, nan))).any()
         for position in constants
     )
     if source is None or (source == "adapted" and not passed_on):
@@ -143,7 +142,7 @@ def _kind_mask(array: Array, nan: bool) -> Array:
     return np.asarray((np.isnan if nan else np.isinf)(as_real(array)))
 
 
-def _mask(value: Value, birth: int | None, nan: bool) -> Array:
+def mask_of(value: Value, birth: int | None, nan: bool) -> Array:
     mask = None if birth is None else value.taint[birth]
     if mask is not None:
         return mask
@@ -152,7 +151,7 @@ def _mask(value: Value, birth: int | None, nan: bool) -> Array:
     return _kind_mask(tf_private.view(value.tensor), nan)
 
 
-def _reach(output: Output, position: int, mask: Array) -> Array:
+def reach(output: Output, position: int, mask: Array) -> Array:
     """The output elements that the masked elements of one input can have affected."""
     flow, inputs, shape = output.flow, output.inputs, output.array.shape
     if mask is _EVERYWHERE or flow == "each":
@@ -163,32 +162,22 @@ def _reach(output: Output, position: int, mask: Array) -> Array:
             picks_first = picks_first.reshape(
                 picks_first.shape + (1,) * (len(shape) - picks_first.ndim)
             )
+        if position == 0:
+            return mask.reshape(picks_first.shape)
         return np.asarray(mask & (picks_first if position == 1 else ~picks_first))
-    if flow == "last_axis":
+    if flow == "last_axis" and position == 0:
         return np.asarray(mask.any(axis=-1, keepdims=True))
-    if flow == "reduce":
+    if flow == "reduce" and position == 0:
         return np.asarray(mask.any(axis=rows.reduced_axes(inputs))).reshape(shape)
     if flow == "move":
-        return _moved(output, position, mask)
+        tensors = [value.tensor for value in inputs]
+        if (moved := kernels.move(output.op, tensors, {position: mask}, output.slot)) is not None:
+            return np.asarray(moved != 0)
     touched, layout = rows.marked(mask, inputs[position].rows), output.value.rows
     if touched is None or layout is None or layout.axis is None or layout.size != touched.size:
         return _EVERYWHERE
     spread = [-1 if axis == layout.axis else 1 for axis in range(len(shape))]
     return np.repeat(touched, layout.stride).reshape(spread)
-
-
-def _moved(output: Output, position: int, mask: Array) -> Array:
-    """Let the op itself move the mask."""
-    dtype = output.value.tensor.dtype
-    tensors = [
-        tf.zeros_like(value.tensor) if value.tensor.dtype == dtype else value.tensor
-        for value in output.inputs
-    ]
-    tensors[position] = tf.constant(mask.astype(dtype.as_numpy_dtype))
-    try:
-        return np.asarray(tf_private.view(kernels.run(output.op, tensors)[output.slot]) != 0)
-    except tf.errors.InvalidArgumentError:
-        return _EVERYWHERE  # An index that only XLA lets pass.
 
 
 def _operands(output: Output, element: tuple[int, ...]) -> tuple[float, ...]:

@@ -59,7 +59,7 @@ def _entries(value: Value) -> list[Value]:
 def _entry(value: Value) -> Value:
     if value.items is not None:  # A list inside a list, as nested loops make.
         return _merged(list(value.items.values())) if value.items else Value(None)
-    return replace(value, tensor=None, cells=())
+    return replace(value, tensor=None, cells=(), decided={})
 
 
 def _one_of(stacked: Value) -> Value:

@@ -14,10 +14,10 @@ from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Tensor
 from tfinspect.record import IndexFault, Node, Summary, summarise
 from tfinspect.record.ops import facts_of
-from tfinspect.replay import indices, lineage, lists, rows
+from tfinspect.replay import decisions, indices, lineage, lists, rows
 from tfinspect.replay.heap import Heap
 from tfinspect.replay.recorder import Draft, Recorder
-from tfinspect.replay.value import Rows, Slot, Value
+from tfinspect.replay.value import Decision, Rows, Slot, Value
 
 _SHAPE_ONLY = frozenset(
     {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike", "VariableShape"}
@@ -47,6 +47,8 @@ class Observer:
         self._heap = Heap()
         self._taken: set[str] = set()
         self._nodes: dict[Hashable, Node] = {}
+        self.decisive: dict[Decision, None] = {}
+        """The decisions that reached a loss, or that made an op raise."""
 
     def name(self, op: Op, frame: Frame) -> str:
         """The op's name in the record. Two bodies may use the same one for different ops."""
@@ -98,7 +100,7 @@ class Observer:
         if inputs and inputs[0].items is not None and any(t.dtype != tf.variant for t in tensors):
             inputs = lists.taken_out(op, inputs)
             from_iterator = any(value.rows == Rows(None, None) for value in containers)
-        values = []
+        values, reserves_from = [], facts_of(op.type).reserves_from or len(tensors)
         for slot, tensor in enumerate(tensors):
             # A handle that an op makes may name one of the user's resources, so it is dropped.
             value = Value(None if tensor.dtype == tf.resource else tensor, data=data)
@@ -106,7 +108,7 @@ class Observer:
             if tensor.dtype == tf.variant:
                 value.items = lists.contents(op, containers)
                 value.rows = Rows(None, None) if from_iterator else None
-            elif tensor.dtype != tf.resource:
+            elif tensor.dtype != tf.resource and slot < reserves_from:
                 shape = tf_private.shape_of(tensor)
                 if from_iterator:
                     value.rows = Rows(0, shape[0]) if shape else None
@@ -137,31 +139,32 @@ class Observer:
 
     def check_indices(self, op: Op, frame: Frame, inputs: Sequence[Value]) -> IndexFault | None:
         """To be called just before the op's output is recorded."""
-        indexing = facts_of(op.type).indexing
-        if indexing is None or op.label.inside(frame.caller).phase in ("backward", "update"):
+        if op.label.inside(frame.caller).phase in ("backward", "update"):
             return None
 
         def operand(slot: int, shape_only: bool) -> Any:
             value = inputs[slot]
             return np.array(value.shape) if shape_only else tf_private.view(value.tensor)
 
-        stray = indices.strays(op, indexing, operand)
-        if stray is None:
-            return None
-        index = inputs[indexing.indices]
-        return IndexFault(
-            self._recorder.serial,
-            stray.value,
-            stray.bound,
-            int(stray.where.sum()),
-            rows.batch_rows(stray.where, index.rows),
-            rows.cells_under(stray.where, index.cells),
-        )
+        for indexing in indices.indexings(op):
+            if (stray := indices.strays(op, indexing, operand)) is not None:
+                index = inputs[indexing.indices]
+                return IndexFault(
+                    self._recorder.serial,
+                    stray.value,
+                    stray.bound,
+                    int(stray.where.sum()),
+                    rows.batch_rows(stray.where, index.rows),
+                    rows.cells_under(stray.where, index.cells),
+                    of_segments=indexing.kind == "segments",
+                )
+        return None
 
     def failed(self, op: Op, frame: Frame, inputs: Sequence[Value]) -> None:
         """An empty dump that stands for an op whose kernel raised."""
         serials = tuple(serial for value in inputs for serial in value.serials)
         node = self._node(op, frame, True)
+        self.decisive.update((decision, None) for value in inputs for decision in value.decided)
         draft = Draft(node, 0, frame.iterations, (0,), "float32", Summary(0), serials, ())
         self._recorder.add(draft, np.zeros(0, np.float32))
 
@@ -189,6 +192,13 @@ class Observer:
                 output = lineage.Output(op, inputs, slot, value, array)
                 source = source or ("adapted" if op.label.adapted else None)
                 value.taint = lineage.trace_back(output, recorder.births, source)
+        # A gradient depends on a decision only if the loss does, and that is noted here.
+        may_be_decided = node.phase != "backward" and op.type not in _SHAPE_ONLY
+        if may_be_decided and any(read.taint or read.decided for read in inputs):
+            output = lineage.Output(op, inputs, slot, value, array)
+            value.decided = decisions.marks(output, recorder.births)
+            if node.phase == "loss" and array.ndim == 0 and node.loop is None:
+                self.decisive.update(dict.fromkeys(value.decided))
         draft = Draft(
             node,
             slot,

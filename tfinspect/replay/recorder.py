@@ -11,6 +11,7 @@ DUMPS_MOST = 200_000
 """Past this many dumps in a step, a loop keeps only its first, last and faulty iterations."""
 ITERATIONS_KEPT = 8
 _FAULTY_ITERATIONS_KEPT = 64
+_COUNTING = frozenset({"Cast", "Sum", "Mean", "Identity", "Squeeze"})
 
 
 class Draft(NamedTuple):
@@ -66,6 +67,21 @@ class Recorder:
                 self._bytes -= self.values.popitem(last=False)[1].nbytes
         self.values[self.serial] = array
         self._bytes += array.nbytes
+
+    def non_finite_behind(self, serials: Sequence[int]) -> list[int]:
+        """The non-finite dumps that a condition tests, through comparisons and counts."""
+        found, seen, pending = [], set(), list(serials)
+        while pending:
+            if (serial := pending.pop()) in seen or (draft := self.drafts.get(serial)) is None:
+                continue
+            seen.add(serial)
+            if draft.births:
+                found.append(serial)
+            elif draft.node.op_type in _COUNTING or (
+                draft.dtype == "bool" and not draft.node.bookkeeping
+            ):
+                pending.extend(draft.inputs)
+        return found
 
     @property
     def crowded(self) -> bool:

@@ -174,20 +174,9 @@ def cells_of(op: Op, inputs: Sequence[Value], slot: int, out: Value) -> tuple[Ar
         return tuple({id(cells): cells for cells in same}.values())[:_SOURCES_MOST]
     if flow != "move" or math.prod(out.shape) > _CELLS_MOST or not out.tensor.dtype.is_floating:
         return ()
-    moved = [value.tensor.dtype == out.tensor.dtype for value in inputs]
-    if not any(value.cells for value, moves in zip(inputs, moved, strict=True) if moves):
-        return ()
-    tensors = [
-        tf.constant(value.cells[0] if value.cells else np.zeros(value.shape), tf.float64)
-        if moves
-        else value.tensor
-        for value, moves in zip(inputs, moved, strict=True)
-    ]
-    dtype = {name: tf.float64 for name in ("T", "Tparams") if name in op.attrs}
-    try:
-        return (tf_private.view(kernels.run(op, tensors, **dtype)[slot]).astype(np.int32),)
-    except tf.errors.OpError:
-        return ()  # An index that only XLA lets pass.
+    numbers = {position: value.cells[0] for position, value in enumerate(inputs) if value.cells}
+    moved = kernels.move(op, [value.tensor for value in inputs], numbers, slot)
+    return () if moved is None else (moved,)
 
 
 def cells_under(mask: Array, sources: Sequence[Array]) -> tuple[tuple[int, int], ...]:

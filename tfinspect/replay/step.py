@@ -73,11 +73,15 @@ def replay(
         outputs = interpreter.run(Frame(program.top), values)
     ends = [(*result, value, False) for result, value in zip(results, outputs, strict=False)]
     ends += [(s.role, s.name, s.value, s.is_buffer) for s in slots if s.value and s.was_harmed]
-    return [
+    harms = [
         Harm(role, name, value.summary.nan > 0, value.serials[0], is_buffer)
         for role, name, value, is_buffer in ends
         if value.summary and value.summary.non_finite
     ]
+    left = [*outputs, *(slot.value for slot in slots if slot.value and slot.written)]
+    used = {*observer.decisive, *(decision for value in left for decision in value.decided)}
+    harms += [Harm("decision", d.op_type, True, d.operand, births=(d.birth,)) for d in sorted(used)]
+    return harms + interpreter.failed_checks
 
 
 def cleared(total: Tensor) -> Tensor:

@@ -10,6 +10,15 @@ Taint = dict[int, Array | None]
 """For each birth, a mask of the elements it accounts for. `None` is all of its kind."""
 
 
+class Decision(NamedTuple):
+    """A NaN that an op such as an argmax turned into an ordinary result."""
+
+    birth: int
+    operand: int
+    """The serial of the dump that held the NaN."""
+    op_type: str
+
+
 class Rows(NamedTuple):
     """Where the rows of the batch lie in a tensor."""
 
@@ -39,6 +48,8 @@ class Value:
     slot: "Slot | None" = None
     items: "dict[int, Value] | None" = None
     """The entries of a tensor list, without their tensors. Key -1 stands for any other entry."""
+    decided: dict[Decision, Array] = field(default_factory=dict)
+    """For each decision, a mask of the elements that depend on it."""
 
 
 @dataclass(slots=True, eq=False)
