@@ -23,6 +23,19 @@ class Apply(layers.Layer):
         return self.function(x)
 
 
+def spoilt(sample=19, samples=32):
+    """Data with one value that `log_net` cannot take."""
+    x, y = data(samples)
+    x[sample, 2] = -1.0
+    return x, y
+
+
+def at_batch(number, action):
+    return keras.callbacks.LambdaCallback(
+        on_train_batch_begin=lambda batch, logs: action() if batch == number else None
+    )
+
+
 def net(*middle, width=4, optimizer="sgd", **options):
     model = keras.Sequential(
         [keras.Input((width,)), *middle, layers.Dense(1, name="head")], name="net"
@@ -33,6 +46,16 @@ def net(*middle, width=4, optimizer="sgd", **options):
 
 def log_net(**options):
     return net(Apply(keras.ops.log, name="log"), **options)
+
+
+def length_net(**options):
+    """A row of zeros ruins its weights, and leaves the loss finite."""
+    length = Apply(lambda h: keras.ops.sqrt(keras.ops.square(h)), name="length")
+    return net(layers.Dense(4, use_bias=False), length, **options)
+
+
+def is_finite(model):
+    return all(np.isfinite(weight).all() for weight in model.get_weights())
 
 
 def fit(model, x, y=None, **options):

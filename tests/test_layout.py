@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parent.parent / "tfinspect"
-RUN = {"run", "history", "diagnose"}
+RUN = {"errors", "run", "history", "diagnose"}
 FRAMEWORKS = {"tensorflow", "keras"}
 ANYWHERE = {"record", "guard", "progress", "stack"}
 # Each part of the engine may import those after it.
@@ -17,12 +17,13 @@ ALLOWED = {
     **{part: set() for part in (*ANYWHERE, "diagnose")},
     "run": RUN | {"inspector"},
     "history": RUN,
+    "errors": RUN,
     "options": {"diagnose", "keras"},
     "inspector": RUN,
     "magic": {"entry", "options", "inspector", "run", "history"},
 }
 for part in ("entry", "monitor"):
-    ALLOWED[part] |= {"run", "history", "options"}
+    ALLOWED[part] |= {"errors", "run", "history", "options"}
 
 
 def imports(path):

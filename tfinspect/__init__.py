@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from tfinspect.entry import capture, watch
+from tfinspect.errors import NumericError
 from tfinspect.history import last
 from tfinspect.record import Dump, Finding, has_inf_or_nan
 from tfinspect.run import Run, load
@@ -15,6 +16,7 @@ __all__ = [
     "Callback",
     "Dump",
     "Finding",
+    "NumericError",
     "Run",
     "capture",
     "has_inf_or_nan",

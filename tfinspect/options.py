@@ -6,17 +6,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 from tfinspect.diagnose import ignore_entries
 
 DEFAULT_MEMORY = 256 << 20
 
+OnError = Literal["stop", "continue", "raise", "skip"]
+
 
 @dataclass(frozen=True)
 class Options:
     ignore: tuple[str, ...]
-    stop: bool
+    on_error: OnError
     steps: frozenset[int]
     memory: int
     save_to: Path | None
@@ -26,18 +28,35 @@ class Options:
         cls,
         *,
         ignore: object = (),
-        stop: bool = True,
+        stop: bool | None = None,
+        on_error: str | None = None,
         steps: int | Iterable[int] | None = (),
         memory: float = DEFAULT_MEMORY,
         save_to: str | os.PathLike[str] | None = None,
     ) -> "Options":
-        if stop not in (True, False):
-            raise TypeError(f"`stop` must be True or False, not {stop!r}.")
         if isinstance(memory, bool) or not isinstance(memory, Real):
             raise TypeError(f"`memory` must be a number of bytes, such as 2**28, not {memory!r}.")
         if not 0 <= float(memory) < float("inf"):
             raise ValueError(f"`memory` must be a finite number of bytes from 0 up, not {memory}.")
-        return cls(ignore_entries(ignore), bool(stop), _steps(steps), int(memory), _path(save_to))
+        action = _on_error(on_error, stop)
+        return cls(ignore_entries(ignore), action, _steps(steps), int(memory), _path(save_to))
+
+
+def _on_error(on_error: Any, stop: Any) -> OnError:
+    if stop not in (True, False, None):
+        raise TypeError(f"`stop` must be True or False, not {stop!r}.")
+    implied: OnError = "stop" if stop or stop is None else "continue"
+    if on_error is None:
+        return implied
+    choices: tuple[OnError, ...] = get_args(OnError)
+    chosen = next((c for c in choices if c == str(on_error).strip().lower()), None)
+    if chosen is None:
+        raise ValueError(f"`on_error` must be one of {', '.join(choices)}, not {on_error!r}.")
+    if stop is not None and chosen != implied:
+        raise ValueError(
+            f"`stop={stop}` means {implied!r}, but `on_error` is {chosen!r}. Give one."
+        )
+    return chosen
 
 
 def _steps(steps: Any) -> frozenset[int]:

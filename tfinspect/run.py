@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import threading
 from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING
@@ -13,6 +14,10 @@ from tfinspect.record import Call, Dump, Finding, NotKeptError, Source, Step, ar
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_PROGRESS = operator.attrgetter(
+    "step_count", "restored", "stopped", "raised", "unwatched", "gaps", "spoilt_by"
+)
 
 
 class Run:
@@ -54,6 +59,12 @@ class Run:
         """A sentence for each thing that ran without being fully watched."""
         self.source.refresh()
         return diagnose.unwatched(self.calls)
+
+    @property
+    def skipped(self) -> tuple[int, ...]:
+        """The numbers of the steps that `on_error="skip"` undid."""
+        self.source.refresh()
+        return tuple(number for call in self.calls for number in call.skipped)
 
     @property
     def steps(self) -> list[Step]:
@@ -159,11 +170,12 @@ class Run:
                 (step.order, step.symptom is None, source.is_replayed(step))
                 for step in source.steps
             ),
-            tuple(
-                (c.step_count, c.restored, c.stopped, c.raised, c.unwatched, c.gaps, c.spoilt_by)
-                for c in source.calls
-            ),
+            tuple((*_PROGRESS(call), len(call.skipped)) for call in source.calls),
         )
+
+    def errors_in(self, step: Step) -> list[Finding]:
+        """Those of one replayed step, even if an earlier step has them too."""
+        return [error for error, _ in diagnose.errors(step, self.is_ignored)]
 
     def write(self, path: archive.PathLike) -> None:
         """Save the record as it stands."""

@@ -40,6 +40,11 @@ def test_an_unstable_formula_is_named(title, formula):
     assert titles(formula) == [title]
 
 
+def test_both_halves_of_a_pair_on_one_line_are_named():
+    found = titles(lambda x: log(sigmoid(x)) + log(1 - sigmoid(x)))
+    assert sorted(found) == ["log(1 - sigmoid(x))", "log(sigmoid(x))"]
+
+
 @pytest.mark.parametrize(
     "formula",
     [

@@ -18,28 +18,18 @@ import tfinspect
 from tests.models import (
     Apply,
     assert_identical,
+    at_batch,
     data,
     errors,
     fit,
     log_net,
     net,
+    spoilt,
     state,
     watched_fit,
     where,
 )
 from tfinspect.replay.recorder import Recorder
-
-
-def spoilt(sample=19, samples=32):
-    x, y = data(samples)
-    x[sample, 2] = -1.0
-    return x, y
-
-
-def at_batch(number, action):
-    return keras.callbacks.LambdaCallback(
-        on_train_batch_begin=lambda batch, logs: action() if batch == number else None
-    )
 
 
 def interrupt():

@@ -1,12 +1,15 @@
 """If one of these fails, a release of TensorFlow or Keras has moved a private name."""
 
 import inspect
+import warnings
 
 import keras
 import pytest
 import tensorflow as tf
 
-from tests.models import net
+import tfinspect
+from tests.models import Apply, assert_identical, data, fit, net, state
+from tfinspect.execute import requeue
 from tfinspect.private import keras_private, tf_private
 
 
@@ -44,3 +47,95 @@ def test_tensorflow_still_lets_us_call_a_trace_by_name():
     assert tf_private.view(tf_private.pack_results(concrete, outputs)["twice"]).tolist() == [2, 4]
     tf_private.redirect(concrete, lambda flat: flat)
     assert function(x)["twice"].numpy().tolist() == [1, 2]
+
+
+def noisy(x):
+    return x + tf.random.normal(tf.shape(x))
+
+
+def plain_fit(**options):
+    model = net(Apply(noisy), Apply(tf.function(tf.tanh)), **options)
+    return model, lambda: fit(model, *data())
+
+
+def fit_after_an_unwatched_one():
+    model, train = plain_fit()
+    train()
+    return model, train
+
+
+def custom_loop():
+    model = net()
+    add = tf.function(lambda x: model.weights[0].value.assign_add(tf.reduce_mean(x, 0)[:, None]))
+    step = tfinspect.watch(add)
+    return model, lambda: [step(x) for x in (data()[0][:4], data()[0][4:8])]
+
+
+PROGRAMS = [
+    plain_fit,
+    fit_after_an_unwatched_one,
+    custom_loop,
+    lambda: plain_fit(steps_per_execution=2),
+    lambda: plain_fit(run_eagerly=True),
+]
+PRIVATE_NAMES = [
+    (module, name)
+    for module in (tf_private, keras_private)
+    for name, value in vars(module).items()
+    if name[0] != "_" and getattr(value, "__module__", None) == module.__name__
+    if callable(value) and not inspect.isclass(value)
+]
+
+
+def outcome_of(program):
+    keras.utils.set_random_seed(0)
+    requeue._taker.cache_clear()
+    model, train = program()
+    with warnings.catch_warnings(record=True) as caught, tfinspect.capture():
+        warnings.simplefilter("always")
+        train()
+    return state(model), [str(w.message) for w in caught if "tfinspect" in str(w.message)]
+
+
+def spy_on(function, name, used):
+    def spy(*args, **kwargs):
+        used.add(name)
+        return function(*args, **kwargs)
+
+    return spy
+
+
+@pytest.fixture(scope="module")
+def users():
+    """For each name, the first program that needs it, and the weights which that ends with."""
+    found = {}
+    for program in PROGRAMS:
+        used = set()
+        with pytest.MonkeyPatch.context() as patch:
+            for module, name in PRIVATE_NAMES:
+                patch.setattr(module, name, spy_on(getattr(module, name), name, used))
+            weights, _ = outcome_of(program)
+        found = dict.fromkeys(used, (program, weights)) | found
+    return found
+
+
+@pytest.mark.usefixtures("forgiving")
+@pytest.mark.parametrize(("module", "name"), PRIVATE_NAMES, ids=[n for _, n in PRIVATE_NAMES])
+def test_when_a_private_name_is_gone_the_fit_finishes_with_one_warning(
+    monkeypatch, caplog, users, module, name
+):
+    def gone(*args, **kwargs):
+        raise AttributeError(f"{name} has been renamed")
+
+    program, weights = users[name]
+    monkeypatch.setattr(module, name, gone)
+    own_weights, said = outcome_of(program)
+    assert_identical(own_weights, weights)
+    assert len(said) == 1
+    assert f"{name} has been renamed" in caplog.text
+
+
+@pytest.mark.usefixtures("forgiving")
+def test_when_the_method_after_the_last_batch_is_gone(monkeypatch):
+    monkeypatch.setattr(keras_private, "AFTER_LAST_BATCH", "renamed")
+    assert len(outcome_of(plain_fit)[1]) == 1

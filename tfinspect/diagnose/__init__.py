@@ -1,6 +1,7 @@
 """Record in, findings out. NumPy only, so a switch is instant and works on a saved run."""
 
 from tfinspect.diagnose.collect import findings
+from tfinspect.diagnose.faults import errors
 from tfinspect.diagnose.ignoring import (
     ignore_entries,
     ignored_paths,
@@ -11,6 +12,7 @@ from tfinspect.diagnose.ignoring import (
 from tfinspect.diagnose.report import outcome, report, unwatched, watched
 
 __all__ = [
+    "errors",
     "findings",
     "ignore_entries",
     "ignored_paths",

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from tfinspect.diagnose.words import counted
 from tfinspect.record import Call, Finding
 
+_SKIPS_TOLERABLE = 0.05
 _MODES = {"graph": "", "xla": ", XLA", "eager": ", eager"}
 
 
@@ -49,12 +50,26 @@ def watched(calls: Sequence[Call]) -> str:
     return f"Watched {shown}."
 
 
+def _skipped(call: Call) -> str:
+    share = len(call.skipped) / call.step_count
+    sentence = f"Skipped {len(call.skipped):,} of {counted(call.step_count, 'step')} ({share:.1%})."
+    if share > _SKIPS_TOLERABLE:
+        sentence += (
+            f" Warning: that is over {_SKIPS_TOLERABLE:.0%}. The model never learns from the good "
+            "samples in those batches either, so skipping is no cure: mend the cause."
+        )
+    return sentence
+
+
 def outcome(call: Call) -> str:
     """What tfinspect, or an exception, did to a call. Empty if it ran its course."""
-    parts = ["Training stopped."] if call.stopped else []
+    parts = [_skipped(call)] if call.skipped else []
+    if call.stopped:
+        reason = f" after {call.stop_reason}" if call.stop_reason else ""
+        parts.append(f"Training stopped{reason}.")
     if call.restored is not None:
         parts.append(f"The weights are back to what they were before step {call.restored}.")
-    elif call.stopped:
+    elif call.stopped and not call.stop_reason:
         parts.append("No good weights were kept, so none were put back.")
     if call.raised and not call.validation:
         parts.append(f"The {call.kind} ended with {call.raised}.")

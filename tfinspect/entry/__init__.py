@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tfinspect.options import DEFAULT_MEMORY, Options, require_keras_3_on_tensorflow
+from tfinspect.options import DEFAULT_MEMORY, OnError, Options, require_keras_3_on_tensorflow
 
 if TYPE_CHECKING:
     from tfinspect.entry.callback import Callback
@@ -31,7 +31,8 @@ def __getattr__(name: str) -> Any:
 def capture(
     *,
     ignore: object = (),
-    stop: bool = True,
+    stop: bool | None = None,
+    on_error: OnError | None = None,
     steps: int | Iterable[int] = (),
     memory: int = DEFAULT_MEMORY,
     save_to: str | os.PathLike[str] | None = None,
@@ -40,12 +41,17 @@ def capture(
 
     Args:
         ignore: Layers whose infinities are intended: names, paths, globs or `Layer` objects.
-        stop: End a `fit` that has ruined its weights, and put the last good ones back.
+        stop: Short for `on_error="stop"` if true, and for `"continue"` if false.
+        on_error: `"stop"` (the default) ends a `fit` that has ruined its weights and puts the
+            last good ones back; `"continue"` touches nothing; `"raise"` restores, saves and raises
+            `NumericError`; `"skip"` undoes the step and trains on.
         steps: Further step numbers to record.
         memory: Bytes for kept values, batches and snapshots, apart from the newest two snapshots.
         save_to: Where to save the run whenever a call ends or raises.
     """
-    options = Options.of(ignore=ignore, stop=stop, steps=steps, memory=memory, save_to=save_to)
+    options = Options.of(
+        ignore=ignore, stop=stop, on_error=on_error, steps=steps, memory=memory, save_to=save_to
+    )
     session: Session = __getattr__("Session")(options)
     return session
 
@@ -54,16 +60,19 @@ def watch(
     function: Any,
     *,
     ignore: object = (),
-    stop: bool = True,
+    stop: bool | None = None,
+    on_error: OnError | None = None,
     steps: int | Iterable[int] = (),
     memory: int = DEFAULT_MEMORY,
     save_to: str | os.PathLike[str] | None = None,
 ) -> "Watched":
     """Wrap a `tf.function` so that each call is one watched step. `.run` is its `Run`.
 
-    The options are those of `capture`. `stop` has no effect, since the loop is the caller's.
+    The options are those of `capture`. Nothing stops the loop, since that is the caller's.
     """
-    options = Options.of(ignore=ignore, stop=stop, steps=steps, memory=memory, save_to=save_to)
+    options = Options.of(
+        ignore=ignore, stop=stop, on_error=on_error, steps=steps, memory=memory, save_to=save_to
+    )
     require_keras_3_on_tensorflow()
     from tfinspect.entry.function import Watched
 

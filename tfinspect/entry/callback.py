@@ -14,7 +14,7 @@ from tfinspect import guard, stack
 from tfinspect.entry import patches
 from tfinspect.entry.keras_call import KerasCall, refuse_tpu
 from tfinspect.monitor.recording import Recording
-from tfinspect.options import DEFAULT_MEMORY, Options, require_keras_3_on_tensorflow
+from tfinspect.options import DEFAULT_MEMORY, OnError, Options, require_keras_3_on_tensorflow
 from tfinspect.record import CallKind
 from tfinspect.run import Run
 
@@ -32,7 +32,8 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         self,
         *,
         ignore: object = (),
-        stop: bool = True,
+        stop: bool | None = None,
+        on_error: OnError | None = None,
         steps: int | Iterable[int] = (),
         memory: int = DEFAULT_MEMORY,
         save_to: str | os.PathLike[str] | None = None,
@@ -40,7 +41,7 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         super().__init__()
         require_keras_3_on_tensorflow()
         self._options = Options.of(
-            ignore=ignore, stop=stop, steps=steps, memory=memory, save_to=save_to
+            ignore=ignore, stop=stop, on_error=on_error, steps=steps, memory=memory, save_to=save_to
         )
         self._open: list[KerasCall] = []
 

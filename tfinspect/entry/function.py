@@ -123,6 +123,7 @@ class _Loop(WatchedCall):
             self.recording.note_gap(self.call, "Calls that overlapped another ran unwatched.")
             return plain()
         try:
+            self.recording.update(self.call, raised=None)
             return self.step(watched, plain)
         finally:
             self._frame = None

@@ -2,7 +2,6 @@
 
 import threading
 import weakref
-from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
@@ -11,10 +10,12 @@ import tensorflow as tf
 
 from tfinspect import guard
 from tfinspect.entry import patches
-from tfinspect.entry.watched_call import WatchedCall
+from tfinspect.entry.watched_call import IN_A_ROW_MOST, WatchedCall
+from tfinspect.errors import NumericError
+from tfinspect.execute import variables
 from tfinspect.execute.keras_steps import KerasSteps
-from tfinspect.execute.variables import Variable
-from tfinspect.monitor.monitor import Plan
+from tfinspect.execute.variables import Variables
+from tfinspect.monitor.monitor import Monitor, Plan, Report
 from tfinspect.monitor.recording import Recording
 from tfinspect.monitor.repeats import Judgement
 from tfinspect.monitor.window import Fault
@@ -41,6 +42,7 @@ class KerasCall(WatchedCall):
         self._validation_data: Data | None = None
         self._steps: KerasSteps | None = None
         self._callbacks_wait = False
+        self._last_logs: Any = None
         nested = fit is None and patches.innermost() is not None
         super().__init__(recording, kind, model.name, validation=fit is not None, nested=nested)
 
@@ -98,6 +100,7 @@ class KerasCall(WatchedCall):
         results = []
         for turn in turns:
             results.append(self.step(*turn))
+            self._last_logs = results[-1] if self._skips else None
             if self.call.stopped:
                 break
         return self._steps.result(results)
@@ -106,45 +109,65 @@ class KerasCall(WatchedCall):
         self._epoch, callbacks = keras_private.state_of(fit)
         self._callbacks_wait = any(map(_looks_at_each_batch, callbacks))
 
-    def _plan(self, plan: Plan) -> Plan:
-        optimizer = getattr(self.model(), "optimizer", None)
+    def _new_monitor(self, plan: Plan) -> Monitor:
+        # Going back to a validation step restores the optimizer too.
+        inherited = self.fit.monitor.variables.values() if self.fit else ()
+        model = self.model
+        known = Variables(inherited, lambda: variables.of_model(model()))
+        optimizer = getattr(model(), "optimizer", None)
         optimizer = getattr(optimizer, "inner_optimizer", optimizer)
         if self.call.kind != "fit" or not isinstance(optimizer, keras.Optimizer):
-            return plan
+            return Monitor(plan, known)
         try:
             rate = float(keras.ops.convert_to_numpy(optimizer.learning_rate))
         except Exception:  # A custom step may not use the optimizer at all.
             guard.logger.info("The learning rate cannot be read.", exc_info=True)
             rate = None
         self.recording.update(self.call, optimizer=type(optimizer).__name__, learning_rate=rate)
+        at_once = plan.reads_at_once or self._callbacks_wait
         steps_before = int(keras.ops.convert_to_numpy(optimizer.iterations))
-        return plan._replace(reads_at_once=self._callbacks_wait, steps_before=steps_before)
-
-    def _inherited(self) -> Iterable[Variable]:
-        """So that going back to a validation step restores the optimizer too."""
-        return self.fit.monitor.variables.values() if self.fit else ()
+        return Monitor(plan._replace(reads_at_once=at_once, steps_before=steps_before), known)
 
     def end_epoch(self) -> None:
         """Before validation or a callback sees the weights."""
         self.check()
         self._first_row = 0
 
+    def _result_after(self, undone: Report, result: Any) -> Any:
+        """The logs of a skipped step are those of the steps that stand."""
+        if undone.redone or not isinstance(result, dict):
+            return super()._result_after(undone, result)
+        model: keras.Model = self.model()
+        earlier = self._last_logs or keras.tree.map_structure(tf.zeros_like, result)
+        metrics = {} if self.on_batch else model.get_metrics_result()
+        return {name: metrics.get(name, value) for name, value in earlier.items()}
+
     @property
     def _may_stop(self) -> bool:
-        return self.call.kind == "fit" and not self.on_batch and self.recording.options.stop
+        return self.call.kind == "fit" and not self.on_batch and self._on_error in ("stop", "skip")
 
-    def _goes_on_after(self, fault: Fault, judgement: Judgement) -> bool:
+    def _ends_at(self, fault: Fault, judgement: Judgement) -> bool:
         if not (judgement.ruins and self._may_stop):
-            return True
+            return super()._ends_at(fault, judgement)
         if self.running:
-            self._stop(fault.moment.position.number)
-        return False
+            self._stop()
+            self.recording.go_back(self.call, fault.moment.position.number)
+        return True
 
-    def _stop(self, number: int) -> None:
+    def _enter(self, report: Report) -> list[Report]:
+        undone = super()._enter(report)
+        if self._may_stop and not self.call.stopped:
+            skipped = self.call.skipped[-IN_A_ROW_MOST:]
+            if len(skipped) == IN_A_ROW_MOST and skipped[-1] - skipped[0] < IN_A_ROW_MOST:
+                self._stop(f"{IN_A_ROW_MOST} skipped steps in a row")
+            elif self.monitor.bad_losses >= IN_A_ROW_MOST and not self._skips:
+                self._stop(f"{IN_A_ROW_MOST} non-finite losses in a row")
+        return undone
+
+    def _stop(self, reason: str | None = None) -> None:
         model: keras.Model = self.model()
         model.stop_training = True
-        self.recording.update(self.call, stopped=True)
-        self.recording.go_back(self.call, number)
+        self.recording.update(self.call, stopped=True, stop_reason=reason)
 
     def detach(self, error: BaseException | None = None) -> None:
         """Keras has returned or raised."""
@@ -161,7 +184,8 @@ class KerasCall(WatchedCall):
         finally:
             patches.detach(self)
             self._frame = self._steps = None
-        if self.fit is None and (not self.on_batch or self.closed or self.recording.has_news):
+        is_saved = isinstance(error, NumericError)
+        if not (self.fit or is_saved) and (self.closed or self.recording.has_news):
             self.recording.report()
 
     def close(self) -> None:
@@ -172,11 +196,13 @@ class KerasCall(WatchedCall):
     def _check_at_rest(self) -> None:
         super()._check_at_rest()
         # Callbacks run after the last step, and even after a stop.
-        if (self.call.stopped or self.call.spoilt_by) and self._may_stop and self.running:
+        call, restores = self.call, self._may_stop or self._on_error == "raise"
+        if (call.stopped or call.spoilt_by) and restores and self.running:
             with self.guard:
                 weights = self.monitor.variables.weakly()
                 if not weights.are_sound(weights.read()):
-                    self.recording.go_back(self.call, self.call.step_count - 1)
+                    self.recording.go_back(call, call.step_count - 1)
+        self._raise_if_asked()
 
     def withdraw(self) -> None:
         """Give way to a watcher further in, before the first step."""

@@ -4,6 +4,7 @@ import functools
 import inspect
 import sys
 import threading
+import time
 from collections.abc import Callable
 from functools import partial
 from types import TracebackType
@@ -14,8 +15,8 @@ import keras
 from tfinspect import guard
 from tfinspect.entry import patches
 from tfinspect.entry.keras_call import KerasCall, refuse_tpu
+from tfinspect.entry.watched_call import WatchedCall
 from tfinspect.execute.batch import KERAS_PARTS, keras_parts
-from tfinspect.monitor import monitor
 from tfinspect.monitor.recording import Recording
 from tfinspect.options import Options
 from tfinspect.private import keras_private
@@ -104,7 +105,7 @@ class Session(Watcher):
 
     def __enter__(self) -> Run:
         self._recording = Recording(self._options, self._quiet)
-        self._steps_before = monitor.steps_watched()
+        self._began = time.monotonic()
         self.switch_on()
         return self._recording.run
 
@@ -114,9 +115,17 @@ class Session(Watcher):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self.switch_off()
+        _watchers.remove(self)
+        loops = [call for call in self.loops.values() if not (call.running or call.closed)]
+        for call in loops:
+            call.close()
+        # The last steps of a `train_on_batch` loop are checked only now.
+        late = self._recording.error(loops[-1].call) if loops and error is None else None
+        self.end_loops()
         self._recording.finish()
-        is_empty = not self._recording.run.calls and monitor.steps_watched() == self._steps_before
+        if late is not None:
+            raise late
+        is_empty = not self._recording.run.calls and WatchedCall.last_step_at < self._began
         if is_empty and error is None and not self._quiet:
             guard.warn(
                 "tfinspect.capture watched nothing: no Keras fit, evaluate or predict ran in it. "

@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from tfinspect import guard
-from tfinspect.execute import batch, router
+from tfinspect.execute import batch, router, variables
 from tfinspect.execute.compiled import Compiled
 from tfinspect.execute.eager import Eager, EagerSteps
 from tfinspect.execute.job import Execution, Grouped, Job, NotWatchableError, Single
@@ -80,18 +80,14 @@ class KerasSteps:
         return [Turn(partial(execution, data), partial(self.function, [data])) for data in batches]
 
     def _eager_execution(self, data: Any) -> Execution:
-        def variables() -> list[Any]:
-            model, optimizer = self._model, getattr(self._model, "optimizer", None)
-            own = getattr(optimizer, "variables", ())
-            return [*model.variables, *model.metrics_variables, *own]
-
         def traced() -> Job:
             step = tf.function(getattr(self._step, "python_function", self._step), autograph=False)
             aside, tensors = Router(step, self._kind, self._model.name), batch.as_tensors(data)
             return aside.keras_job(tensors, _trace_aside(aside, tensors))
 
         step = partial(self.function, [data])
-        return Eager(self._eager(), step, data, batch.keras_parts(data), variables, traced)
+        known = partial(variables.of_model, self._model)
+        return Eager(self._eager(), step, data, batch.keras_parts(data), known, traced)
 
     @cached_property
     def _aside(self) -> Router:
@@ -119,7 +115,11 @@ class KerasSteps:
             return self._singly(batches, lambda data: Single(loop.job(data)))
         with guard.users_errors(tf.errors.OpError):
             held, rows = loop.requeue.take(iterator)
-        together = partial(self.function, loop.requeue.iterator(held, len(rows)))
+        requeue = loop.requeue
+
+        def together() -> Any:
+            return self.function(requeue.iterator(held, len(rows)))
+
         execution = partial(loop.grouped, held, rows, together)
         return [Turn(execution, together, len(rows))] if rows else []
 

@@ -3,7 +3,8 @@
 import math
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +32,11 @@ class Variable(NamedTuple):
 class Variables(Mapping[str, Variable]):
     """The variables that one call has touched, by path. Namesakes get `name (2)` and so on."""
 
-    def __init__(self, inherited: Iterable[Variable] = ()) -> None:
+    def __init__(
+        self, inherited: Iterable[Variable] = (), of_model: Callable[[], Iterable[Any]] = tuple
+    ) -> None:
+        """`of_model` lists a Keras model's variables, whose paths say more than their names."""
+        self._of_model = of_model
         self._by_path: dict[str, Variable] = {}
         self._paths: dict[int, str] = {}
         self._names: Counter[str] = Counter()
@@ -48,10 +53,11 @@ class Variables(Mapping[str, Variable]):
 
     def add(self, variables: Iterable[Variable]) -> list[str]:
         """Gives the paths of those that are new. Of the others, it notes any further use."""
-        new = []
+        new, named = [], cache(lambda: described(self._of_model()))
         for variable in variables:
             path = self._paths.get(id(variable.handle))
             if path is None:
+                variable = variable._replace(name=named().get(id(variable.handle), variable).name)
                 self._names[variable.name] += 1
                 count = self._names[variable.name]
                 path = variable.name if count == 1 else f"{variable.name} ({count})"
@@ -167,6 +173,14 @@ def to_host(tensor: Tensor) -> Tensor:
         return tf.identity(tensor)
 
 
+def of_model(model: Any) -> list[Any]:
+    """All the variables of a Keras model, its metrics and its optimizer."""
+    if model is None:
+        return []
+    own = getattr(getattr(model, "optimizer", None), "variables", ())
+    return [*model.variables, *model.metrics_variables, *own]
+
+
 def described(variables: Iterable[Any]) -> dict[int, Variable]:
     """TensorFlow's or Keras's variables, by the `id` of each replica's handle."""
     found = {}
@@ -174,6 +188,7 @@ def described(variables: Iterable[Any]) -> dict[int, Variable]:
         name = getattr(variable, "path", None) or variable.name.removesuffix(":0")
         inner = variable if isinstance(variable, tf.Variable) else variable.value
         use = Use(tf.as_dtype(variable.dtype).as_datatype_enum)
-        for copy in getattr(inner, "values", [inner]):
-            found[id(copy.handle)] = Variable(copy.handle, name, use)
+        for replica, copy in enumerate(getattr(inner, "values", [inner])):
+            own = f"{name}/replica_{replica}" if replica else name
+            found[id(copy.handle)] = Variable(copy.handle, own, use)
     return found

@@ -26,8 +26,7 @@ def trace(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Concret
     except _LabelError:
         raise
     except Exception as error:
-        frames = traceback.walk_tb(error.__traceback__)
-        if any(frame.f_code is tf_private.landmarks().tracing for frame, _ in frames):
+        if _is_from_traced_code(error):
             guard.let_pass(error)
         else:  # None of the user's code has run. If the arguments are wrong, this says so.
             with guard.users_errors():
@@ -39,6 +38,11 @@ def trace_aside(twin: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Concr
     """Make a trace that the user's call would not have made, and leave no mark of it."""
     with own_random_streams(), keras_private.name_counters_kept():
         return _labelled(twin, args, kwargs)
+
+
+def _is_from_traced_code(error: Exception) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_code is tf_private.landmarks().tracing for frame, _ in frames)
 
 
 class _LabelError(Exception):
@@ -82,7 +86,10 @@ def labels_of(function: Any, concrete: Concrete) -> Labels:
         twin = tf_private.fresh_twin(function)
         try:
             source = trace_aside(twin, args, kwargs)
-        except Exception:  # Some functions may be traced only once.
+        except Exception as error:
+            # Some functions may be traced only once, as when they make variables.
+            if not (_is_from_traced_code(error) or isinstance(error, ValueError)):
+                raise
             guard.logger.info("Its ops get lines but no layers: no second trace.", exc_info=True)
     labels: Labels = {}
     _collect(tf_private.function_name(concrete), concrete.graph, source.graph, labels)

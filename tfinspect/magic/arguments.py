@@ -16,6 +16,7 @@ _EXAMPLES = {
     "--steps": "10,200",
     "--memory": "512MiB",
     "--save-to": "nan.tfinspect",
+    "--on-error": "skip",
 }
 
 _WORD = r"""(?:"[^"]*"|'[^']*'|[^\s"'])+"""
@@ -61,13 +62,15 @@ def parse(line: str) -> Arguments:
 
 def _take_value(options: dict[str, Any], name: str, text: str) -> str:
     """Reads the option's value off the front of `text`, and gives back the rest."""
-    value = {"--memory": _SIZE, "--save-to": _PATH}.get(name, _LIST).match(text)
+    value = {"--memory": _SIZE, "--save-to": _PATH, "--on-error": _PATH}.get(name, _LIST).match(
+        text
+    )
     if value is None or text.startswith(("--", "#")):
         raise _malformed(name, text)
     if name == "--memory":
         options["memory"] = _bytes(value[2], value[3] or "b")
-    elif name == "--save-to":
-        options["save_to"] = _unquote(value[0])
+    elif name in ("--save-to", "--on-error"):
+        options[name.removeprefix("--").replace("-", "_")] = _unquote(value[0])
     else:
         items = [item.strip() for item in _unquote(value[0]).split(",") if item.strip()]
         if not items or (name == "--steps" and not all(item.isdecimal() for item in items)):

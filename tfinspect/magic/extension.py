@@ -64,7 +64,8 @@ class TfinspectMagics(Magics):
         Options::
 
             --ignore NAMES   layers whose infinities are intended: names, paths or globs
-            --no-stop        let a fit go on after it has ruined its weights
+            --on-error WHAT  stop (the default), continue, raise or skip
+            --no-stop        the same as --on-error continue
             --steps NUMBERS  further steps to record, such as 10,200
             --memory SIZE    budget for kept values, such as 512MiB (the default is 256MiB)
             --save-to PATH   save the run there when a call ends or raises

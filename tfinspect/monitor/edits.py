@@ -37,6 +37,9 @@ class Edits:
     def pause(self) -> None:
         self._listening = False
 
+    def resume(self) -> None:
+        self._listening = True
+
     def close(self) -> None:
         self.pause()
         self._listener.unplug()

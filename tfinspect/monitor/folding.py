@@ -17,7 +17,7 @@ def fold(old: Call, earlier: Sequence[Call], shelf: Shelf) -> bool:
     alike = [call for call in earlier if _kind_of(call) == _kind_of(old)]
     first = {kept.birth: kept.step for call in alike for kept in shelf.of(call) if kept.birth}
     own = shelf.of(old)
-    if old.spoilt_by or any(kept.birth and kept.birth not in first for kept in own):
+    if old.spoilt_by or old.skipped or any(kept.birth and kept.birth not in first for kept in own):
         return False
     for kept in own:
         shelf.remove(kept)

@@ -10,27 +10,15 @@ from typing import NamedTuple
 from tfinspect.execute import variables
 from tfinspect.execute.batch import size_of
 from tfinspect.execute.executable import Executable
-from tfinspect.execute.job import Execution, Outcome
-from tfinspect.execute.variables import State, Variable, Variables, non_finite, worsened
-from tfinspect.monitor import forward, locate, symptoms
+from tfinspect.execute.job import Execution, Outcome, Single
+from tfinspect.execute.variables import State, Variables, non_finite, worsened
+from tfinspect.monitor import forward, locate, symptoms, undo
 from tfinspect.monitor.edits import Edits
+from tfinspect.monitor.pace import Pace
 from tfinspect.monitor.streams import Streams
 from tfinspect.monitor.symptoms import Reading
-from tfinspect.monitor.window import Fault, Moment, Position, Ran, Sign, Window
+from tfinspect.monitor.window import Fault, Moment, Position, Ran, Sign, Window, steps_of
 from tfinspect.record import Symptom, Writer
-
-_STEPS_MOST = 256
-_SNAPSHOT_SHARE = 0.005
-"""Of the steps' own time, how much snapshots may take."""
-_COPY_BYTES_PER_SECOND = 2e9
-
-_orders = itertools.count()
-_last_order = deque([-1], maxlen=1)
-
-
-def steps_watched() -> int:
-    """How many steps all the monitors of this process have seen."""
-    return _last_order[0] + 1
 
 
 class Plan(NamedTuple):
@@ -59,16 +47,19 @@ class Report:
     """The signatures of steps that were familiar."""
     moments: list[Moment] = field(default_factory=list)
     """Steps to record, that are not known to be faulty."""
+    skipped: list[int] = field(default_factory=list)
+    redone: list[Ran] = field(default_factory=list)
+    """The steps after a skipped one, with their new results."""
 
 
 @dataclass
 class _Open:
-    """The window that steps are being added to."""
+    """A window that is not yet done with."""
 
     start: State
+    readings: list[Reading]
+    """The one from before it, then one for each group whose results have been read."""
     groups: list[list[Ran]] = field(default_factory=list)
-    readings: list[Reading] = field(default_factory=list)
-    """One for each group whose results have been read."""
     signs: dict[int, Sign] = field(default_factory=dict)
     size: int = 0
     seconds: float = 0.0
@@ -89,56 +80,69 @@ class Monitor:
     is in place, and `check` takes up whatever was left half done.
     """
 
-    def __init__(self, plan: Plan, inherited: Iterable[Variable] = ()) -> None:
-        self.variables = Variables(inherited)
+    def __init__(self, plan: Plan, known: Variables) -> None:
+        self.variables = known
         self.step_count = self.rows = 0
-        self._plan, self._streams = plan, Streams(plan.steps_before)
-        self._edits = Edits(self.variables)
+        self.bad_losses = 0
+        """How many of the latest steps are known to have had a non-finite loss."""
+        self._plan, self._streams, self._pace = plan, Streams(plan.steps_before), Pace(plan.memory)
+        self._edits = Edits(known)
         self._running: _Running | None = None
         self._open: _Open | None = None
-        self._suspect: deque[Window] = deque()
+        self._suspect: deque[tuple[Window, _Open]] = deque()
         self._reading = Reading()
         self._bad: dict[str, bool] = {}
         """The variables that were non-finite at the last check."""
         self._accounted_for: set[str] = set()
-        self._known: deque[Executable] = deque(maxlen=64)
+        self._met: deque[Executable] = deque(maxlen=64)
         self._added: object = None
-        self._snapshot_seconds = self._copy_seconds = 0.0
-        self._reads_in_bulk = False
+        self._reads_in_bulk = self._snapshots_on_host = False
+
+    # Steps in, reports out.
 
     def before(self, execution: Execution, epoch: int | None, first_row: int) -> bool:
         """Gives whether the execution should tap its shares of the running metrics."""
         self._edits.pause()
         if execution.variables is not self._added:
-            self._adopt(self.variables.read(self.variables.add(execution.variables)))
+            self._adopt(self._hold(self.variables.add(execution.variables)))
             self._added = execution.variables
         touched = self._edits.touched
-        reset = any(self.variables[path].use.role == "metric" for path in touched)
+        reset = any(self.variables[path].use.by_metric for path in touched)
         if self._open is None:
             began = time.perf_counter()
-            self._open, touched = _Open(self.variables.read(self.variables)), frozenset()
-            self._snapshot_seconds += time.perf_counter() - began
+            self._open, touched = _Open(self._hold(self.variables), [self._reading]), frozenset()
+            self._pace.check_seconds += time.perf_counter() - began
         position = Position(self.step_count, epoch, first_row, 0)
-        edits = self.variables.read(touched)
-        self._running = _Running(execution, position, edits, reset, time.perf_counter())
+        self._running = _Running(
+            execution, position, self._hold(touched), reset, time.perf_counter()
+        )
         return bool(self._reading.stuck) and not reset
 
     def after(self, raised: bool = False) -> Report:
         """`raised` says that an op refused its input, as it does for a bad index."""
         report = Report(self.step_count)
-        self._add(report, raised)
+        window = self._add(report, raised)
+        assert window is not None
         if not self._reads_in_bulk:
-            self._read(report)
-        if self._check_is_due():
-            self._check(report)
+            self._read(window, report)
+        if self._check_is_due(window):
+            self._check(window, report)
         return report
 
     def check(self) -> Report:
         """Check everything that has run since the last snapshot."""
         report = Report(self.step_count)
-        self._add(report, raised=False)
-        self._check(report)
+        if (window := self._add(report, raised=False)) and window.groups:
+            self._check(window, report)
+        self._open = None
         return report
+
+    def pass_over(self, steps: int) -> None:
+        """Count steps that ran unwatched."""
+        self.step_count += steps
+
+    def stop_listening(self) -> None:
+        self._edits.close()
 
     @property
     def was_interrupted(self) -> bool:
@@ -146,43 +150,99 @@ class Monitor:
         return self._running is not None
 
     @property
+    def weights_were_touched(self) -> bool:
+        """Whether code outside the steps may have written trained variables since the last one."""
+        return any(self.variables[path].use.by_optimizer for path in self._edits.touched)
+
+    # Faults, and what can be done about them.
+
+    @property
     def suspected(self) -> range:
         """The steps among which `faults` will look. Empty if nothing has gone wrong."""
         if not self._suspect:
             return range(0)
-        first, last = self._suspect[0].steps[0], self._suspect[-1].steps[-1]
+        first, last = self._suspect[0][0].steps[0], self._suspect[-1][0].steps[-1]
         return range(first.position.number, last.position.number + 1)
 
     def faults(self) -> Iterator[Fault]:
         """If this is interrupted, the next call begins again with the same window."""
         while self._suspect:
-            for fault in locate.faults(self._streams.with_draws(self._suspect[0])):
+            for fault in locate.faults(self._suspect[0][0]):
                 self._accounted_for.update(harm.name for harm in fault.symptom.harms)
                 writers = tuple(self._edits.writers.values())
                 yield replace(fault, symptom=replace(fault.symptom, writers=writers))
             self._suspect.popleft()
 
-    def spoilt_from_outside(self) -> tuple[Writer, ...]:
-        """What wrote the variables that are non-finite now, though no step made them so."""
-        touched = self._edits.touched.union(self._edits.writers) - self._accounted_for
-        paths = [path for path in touched if self.variables[path].use.role != "metric"]
-        bad = non_finite(self.variables.read(sorted(paths)))
-        meant = {path for path, nan in bad.items() if not nan and not self._is_trained(path)}
-        return tuple(self._edits.writers.get(p, Writer(p)) for p in bad if p not in meant)
-
-    def pass_over(self, steps: int) -> None:
-        """Count steps that ran unwatched."""
-        self.step_count += steps
-
     def forget_suspects(self) -> None:
         """For when the weights have been put back to before them."""
         self._suspect.clear()
 
-    def stop_listening(self) -> None:
-        self._edits.close()
+    def undo(self, fault: Fault) -> Report:
+        """Set the variables as if a fault of the newest window had never come.
 
-    def _is_trained(self, path: str) -> bool:
-        return self.variables[path].use.by_optimizer
+        The steps after it are applied again, and are suspects in their turn if they show a sign.
+        """
+        (window, read), number = self._suspect[-1], fault.moment.position.number
+        redone, state = undo.without(fault, window)
+        position = next(i for i, group in enumerate(read.groups) if number in group[0].group)
+        self._reading = (
+            Reading() if read.groups[position][0].metrics_reset else read.readings[position]
+        )
+        again = _Open(fault.moment.snapshot.variables, [self._reading], [[ran] for ran in redone])
+        # Metrics that have been reset for the next step stay so.
+        kept = {path for path in window.edited_since if self.variables[path].use.by_metric}
+        self._edits.pause()
+        self.variables.write({p: state[p] for p in self._written() if p not in kept})
+        self._edits.resume()
+        self._suspect.clear()
+        self._bad, self._pace.undone = {}, self._pace.undone + 1
+        self._accounted_for -= {harm.name for harm in fault.symptom.harms}
+        report = Report(self.step_count, skipped=[number], redone=redone)
+        if redone:
+            self._read(again, report, records=False)
+            self._close(again)
+        return report
+
+    def spoilt_from_outside(self) -> tuple[Writer, ...]:
+        """What wrote the variables that are non-finite now, though no step made them so."""
+        touched = self._edits.touched.union(self._edits.writers) - self._accounted_for
+        uses = {path: self.variables[path].use for path in sorted(touched)}
+        bad = non_finite(
+            self.variables.read(path for path, use in uses.items() if not use.by_metric)
+        )
+        harmed = (path for path, nan in bad.items() if nan or uses[path].by_optimizer)
+        return tuple(self._edits.writers.get(path, Writer(path)) for path in harmed)
+
+    def retreat(self) -> bool:
+        """After the running step ran out of memory: keep snapshots on the host from now on.
+
+        That step may have written some variables, so they are set as they were before it. Gives
+        false, and does nothing, if no snapshot was taking the device's memory.
+        """
+        window, running = self._open, self._running
+        if window is None or running is None or self._snapshots_on_host:
+            return False
+        if all(map(variables.is_on_host, window.start.values())):
+            return False
+        self._snapshots_on_host, self._running = True, None
+        window.start = {path: variables.to_host(value) for path, value in window.start.items()}
+        self.variables.write(window.start)
+        for ran in itertools.chain(*window.groups):
+            self.variables.write(ran.edits)
+            Single(ran.job).run(with_shares=False)
+        self.variables.write(running.edits)
+        return True
+
+    # The open window.
+
+    def _hold(self, paths: Iterable[str]) -> State:
+        state = self.variables.read(paths)
+        if self._snapshots_on_host:
+            return {path: variables.to_host(value) for path, value in state.items()}
+        return state
+
+    def _written(self) -> list[str]:
+        return [path for path, variable in self.variables.items() if variable.use.written]
 
     def _adopt(self, first_values: State) -> None:
         bad = non_finite(first_values)
@@ -191,18 +251,17 @@ class Monitor:
         if self._open is not None:
             self._open.start |= first_values
 
-    def _add(self, report: Report, raised: bool) -> None:
-        """Put the execution that has run into the open window."""
+    def _add(self, report: Report, raised: bool) -> _Open | None:
+        """Put the execution that has run, if there is one, into the open window."""
         running, window = self._running, self._open
         if running is None or window is None:
-            return
+            return window
         seconds = time.perf_counter() - running.began
         outcome = running.execution.outcome(raised)
-        job = outcome.jobs[-1]
-        if job.executable not in self._known:
+        if outcome.jobs[-1].executable not in self._met:
             self._meet(outcome, report)
             seconds = 0.0  # They were spent on compiling.
-        group = _steps_of(outcome, running)
+        group = steps_of(outcome, running.position, running.edits, running.metrics_reset)
         if not window.groups or window.groups[-1][0].group != group[0].group:
             window.groups.append(group)
         if raised:
@@ -211,89 +270,83 @@ class Monitor:
         window.size += sum(job.size for job in outcome.jobs) + sum(map(size_of, held))
         window.seconds += seconds
         self.step_count = report.step_count = group[0].group.stop
-        self.rows = group[-1].position.first_row + job.rows
+        self.rows = group[-1].position.first_row + group[-1].job.rows
         self._running = None
         self._edits.listen()
+        return window
 
     def _meet(self, outcome: Outcome, report: Report) -> None:
         """Take note of an executable that this call has not run before."""
         job = outcome.jobs[-1]
         new = self.variables.add(job.variables.values())
         met = {path: outcome.met.get(id(self.variables[path].handle)) for path in new}
-        self._adopt(self.variables.read(new) | {p: v for p, v in met.items() if v is not None})
+        self._adopt(self._hold(new) | {path: v for path, v in met.items() if v is not None})
         report.executables.append(job.executable)
-        if job.executable.can_rerun:
-            written = (path for path, variable in self.variables.items() if variable.use.written)
-            copied = sum(map(size_of, self.variables.read(written).values()))
-            self._copy_seconds = copied / _COPY_BYTES_PER_SECOND
+        if job.executable.is_compiled:
+            self._pace.copied_bytes = sum(
+                map(size_of, self.variables.read(self._written()).values())
+            )
             # Reading a result makes the host wait for an accelerator.
             on_host = all(map(variables.is_on_host, outcome.outputs or ()))
             self._reads_in_bulk = not (on_host or self._plan.reads_at_once)
-            self._known.append(job.executable)
+            self._met.append(job.executable)
 
-    def _read(self, report: Report) -> None:
+    def _read(self, window: _Open, report: Report, records: bool = True) -> None:
         """Read the results that have not been read yet."""
-        window = self._open
-        assert window is not None
-        for group in window.groups[len(window.readings) :]:
-            reading, last = symptoms.read(group, self._reading), group[-1].position.number
+        for group in window.groups[len(window.readings) - 1 :]:
+            reading, last = symptoms.read(group, window.readings[-1]), group[-1].position.number
+            sign = reading.sign
             if reading.loss is not None:
                 report.losses[last] = reading.loss
-            if reading.sign and len(group) == 1 and self._plan.is_familiar(reading.sign.signature):
-                report.repeats.append(reading.sign.signature)
-            elif reading.sign:
-                window.signs[last] = reading.sign
+            if sign and len(group) == 1 and self._plan.is_familiar(sign.signature):
+                report.repeats.append(sign.signature)
+            elif sign:
+                window.signs[last] = sign
+            harms_loss = sign and any(harm.role == "loss" for harm in sign.symptom.harms)
+            self.bad_losses = self.bad_losses + 1 if harms_loss else 0
             window.readings.append(reading)
             self._reading = reading
-            if len(window.readings) == 1 and group[-1].reruns_exactly:
-                report.moments += self._first_moment(self._closed(window, {}), reading)
+            if records and group is window.groups[0] and group[-1].reruns_exactly:
+                report.moments += self._first_moment(self._window(window, {}), reading)
 
-    def _check_is_due(self) -> bool:
-        window = self._open
-        assert window is not None
-        first, last = window.groups[0][0], window.groups[-1][-1]
-        if window.signs or not last.reruns_exactly:
+    def _check_is_due(self, window: _Open) -> bool:
+        last = window.groups[-1][-1]
+        if window.signs or not last.reruns_exactly or self.step_count in self._plan.wanted:
             return True
-        # Many faults come early, and a short fit should have a snapshot near its end. Where
-        # steps do not train, as in `predict`, an old snapshot is as good as a new one.
-        number = first.position.number
-        gap = number // 2 if last.job.executable.trains else number * 4
-        return (
-            self.step_count - number >= min(gap, _STEPS_MOST)
-            or window.size > self._plan.memory // 4
-            or window.seconds * _SNAPSHOT_SHARE > self._snapshot_seconds + self._copy_seconds
-            or self.step_count in self._plan.wanted
-        )
+        steps = range(window.groups[0][0].position.number, self.step_count)
+        return self._pace.is_due(steps, last.job.executable.trains, window.size, window.seconds)
 
-    def _check(self, report: Report) -> None:
-        """Close the open window. If anything in it is wrong, keep it for `faults`."""
-        if self._open is None or not self._open.groups:
-            self._open = None
-            return
+    def _check(self, open_window: _Open, report: Report) -> None:
         began = time.perf_counter()
-        self._read(report)
-        written = [p for p, v in self.variables.items() if v.use.written and not v.use.by_metric]
-        bad = non_finite(self.variables.read(written))
-        # A variable that was healed from outside, as by a restore, can be spoilt again.
-        edited = {path for group in self._open.groups for path in group[0].edits}
-        before = non_finite({path: self._open.start[path] for path in bad.keys() - edited})
-        window = self._closed(self._open, worsened(before, bad))
-        self._snapshot_seconds = time.perf_counter() - began
-        self._streams.advance(window)
-        if self._plan.wanted:  # Healthy steps are wanted, so their draws are worth a search.
-            window = self._streams.with_draws(window)
-        if not self._open.groups[0][-1].reruns_exactly:
-            report.moments += self._first_moment(window, self._open.readings[0])
+        self._read(open_window, report)
+        self._streams.advance(self._window(open_window, {}))
+        window = self._close(open_window)
+        if not open_window.groups[0][-1].reruns_exactly:
+            report.moments += self._first_moment(window, open_window.readings[1])
+        self._open = None
+        if not self._suspect:
+            self._pace.check_seconds = time.perf_counter() - began
         report.moments += self._wanted_moments(window)
-        if window.signs or window.spoilt:
-            self._suspect.append(window)
-        self._bad, self._open = bad, None
 
-    def _closed(self, window: _Open, spoilt: dict[str, bool]) -> Window:
-        steps = list(itertools.chain(*window.groups))
-        return Window(
-            self.variables, window.start, steps, window.signs, spoilt, self._edits.touched
-        )
+    def _close(self, open_window: _Open) -> Window:
+        """Check the variables. If anything is wrong, the window is kept for `faults`."""
+        uses = {path: self.variables[path].use for path in self._written()}
+        bad = non_finite(self.variables.read(p for p, use in uses.items() if not use.by_metric))
+        # A variable that was healed from outside, as by a restore, can be spoilt again.
+        edited = {path for group in open_window.groups for path in group[0].edits}
+        before = non_finite({path: open_window.start[path] for path in bad.keys() - edited})
+        window = self._window(open_window, worsened(before, bad))
+        is_suspect = window.signs or window.spoilt
+        if is_suspect or self._plan.wanted:  # Only then are untapped draws worth a search.
+            window = self._streams.with_draws(window)
+        if is_suspect and not (self._suspect and self._suspect[-1][1] is open_window):
+            self._suspect.append((window, open_window))
+        self._bad = bad
+        return window
+
+    def _window(self, window: _Open, spoilt: dict[str, bool]) -> Window:
+        steps, touched = list(itertools.chain(*window.groups)), self._edits.touched
+        return Window(self.variables, window.start, steps, window.signs, spoilt, touched)
 
     def _first_moment(self, window: Window, reading: Reading) -> list[Moment]:
         """A window's first step costs nothing to record, since its variables are at hand."""
@@ -312,23 +365,7 @@ class Monitor:
         wanted = self._plan.wanted.intersection(ran.position.number for ran in window.steps[1:])
         if not wanted:
             return ()
-        visits = itertools.islice(
-            forward.visits(window), max(wanted) - window.steps[0].group[0] + 1
-        )
+        count = max(wanted) - window.steps[0].position.number + 1
+        visits = itertools.islice(forward.visits(window), count)
         finite = not (window.signs or window.spoilt or self._bad)
-        chosen = (visit for visit in visits if visit.ran.position.number in wanted)
-        return [replace(visit.moment, finite=finite) for visit in chosen]
-
-
-def _steps_of(outcome: Outcome, running: _Running) -> list[Ran]:
-    number, epoch, row, _ = running.position
-    group, steps = range(number, number + len(outcome.jobs)), []
-    for number, job in zip(group, outcome.jobs, strict=True):
-        position = Position(number, epoch, row, next(_orders))
-        is_first, is_last = number == group[0], number == group[-1]
-        edits, reset = (running.edits, running.metrics_reset) if is_first else ({}, False)
-        outputs = outcome.outputs if is_last else None
-        steps.append(Ran(job, position, edits, reset, group, outputs, outcome.tapped))
-        row += job.rows
-    _last_order.append(position.order)
-    return steps
+        return [replace(v.moment, finite=finite) for v in visits if v.ran.position.number in wanted]

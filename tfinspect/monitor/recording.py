@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from tfinspect import guard, history
+from tfinspect.errors import NumericError
 from tfinspect.execute.executable import Executable
 from tfinspect.execute.variables import Variables
 from tfinspect.graph import patterns, sites
@@ -29,7 +30,7 @@ from tfinspect.store.store import OpenCall, Store
 class _Progress:
     """What is needed only while a call grows."""
 
-    repeats: Repeats = field(default_factory=Repeats)
+    repeats: Repeats
     judged: dict[int, Judgement] = field(default_factory=dict)
     """The latest fault's, by step number. After an interrupt it may be entered again."""
     described: set[int] = field(default_factory=set)
@@ -64,7 +65,7 @@ class Recording:
     def begin(self, watcher: OpenCall, kind: CallKind, model: str, **fields: Any) -> Call:
         cell = guard.optional(sites.running_cell, None)
         call = Call(kind, model, cell=cell, began=time.time(), **fields)
-        self._progress[call] = _Progress()
+        self._progress[call] = _Progress(Repeats(1 if self.options.on_error == "skip" else 8))
         with self._lock:
             self._calls.append(call)
             self._open.append(watcher)
@@ -118,6 +119,8 @@ class Recording:
             self._describe(call, executable)
         for number, loss in report.losses.items():
             call.losses.extend([loss] * (number + 1 - len(call.losses)))
+            call.losses[number] = loss  # That of a step which was applied again replaces the first.
+        call.skipped.extend(report.skipped)
         for signature in report.repeats:
             self._count(call, self._progress[call].repeats.seen((signature, frozenset())))
         for moment in report.moments:
@@ -162,10 +165,11 @@ class Recording:
             attach = partial(evidence.attach, trace, moment.job.batch().parts, data, first_row)
             kept.amend(guard.optional(attach, trace), birth)
             self._note_dropped(self.store.shelf.add(kept))
-            errors = [error for error in self.run.known_errors if error.recorded is kept.step]
+            errors = self.run.errors_in(kept.step)
             trained = any(harm.ruins and not harm.is_buffer for harm in fault.symptom.harms)
             ruins = trained or any(ruined or error.phase == "weights" for error in errors)
-            judgement = Judgement(number, bool(errors), ruins)
+            is_batchs = not any(e.phase == "weights" or e.diverged_at is not None for e in errors)
+            judgement = Judgement(number, bool(errors), ruins, is_batchs)
             self._keep_last_good(call, number)
             self._has_news = self._has_news or bool(errors)
         repeats.note((fault.signature, ruined), birth, judgement)
@@ -224,7 +228,10 @@ class Recording:
         if call.kind == "function" and len(described) == 1:
             models = (p.label.layers[0].name for p in program.places if p.label.in_model)
             call.model = next(models, call.model)
-        found = {p.node.place: p for p in (*patterns.unstable_patterns(program), *call.patterns)}
+        found = {
+            (p.name, p.node.place): p
+            for p in (*patterns.unstable_patterns(program), *call.patterns)
+        }
         call.patterns = list(found.values())
 
     @property
@@ -236,8 +243,8 @@ class Recording:
         """Tell of errors that are new, and save the run if that was asked for."""
         self._has_news = False
         try:
-            new = [f for f in self.run.known_errors if (f.title, f.recorded) not in self._told]
-            self._told.update((finding.title, finding.recorded) for finding in new)
+            new = self._untold()
+            self._told.update(map(_key, new))
             if new and not self._quiet:
                 self.come_forward()
                 if not history.announce_error(self.run):
@@ -249,8 +256,27 @@ class Recording:
             reason = f"{type(error).__name__}: {error}"
             guard.warn(f"tfinspect could not report or save this run. {reason}")
 
+    def error(self, call: Call) -> NumericError | None:
+        """For `on_error="raise"`: the exception for the errors that are new. Saves the run."""
+        new = self._untold()
+        if not new or self.options.on_error != "raise":
+            return None
+        self._told.update(map(_key, new))
+        call.raised = NumericError.__name__
+        self.report()
+        if not self._quiet:
+            history.announce_error(self.run)
+        return NumericError(self.run.describe(new), new[0], self.run)
+
+    def _untold(self) -> list[Finding]:
+        return [error for error in self.run.known_errors if _key(error) not in self._told]
+
     def finish(self) -> None:
         try:
             self.run.warn_of_unmatched()
         except Warning as warning:  # Warnings are errors here.
             print(warning, file=sys.stderr)
+
+
+def _key(error: Finding) -> Hashable:
+    return error.title, error.recorded

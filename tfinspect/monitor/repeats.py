@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from tfinspect.record import Trace
 
-_ALWAYS_REPLAYED = 8
 _REPLAY_SHARE = 0.05
 FAULTS_MOST = 32
 """How many different faulty steps a call records. Later ones count as repeats of the last."""
@@ -21,12 +20,16 @@ class Judgement(NamedTuple):
     is_error: bool
     ruins: bool
     """Whether the weights are of no use after it."""
+    is_batchs: bool = False
+    """Whether the step's batch is to blame, and neither divergence nor bad weights."""
 
 
 class Repeats:
     """The faults that one call has met, by where they were born and by how they showed."""
 
-    def __init__(self) -> None:
+    def __init__(self, replays_at_least: int) -> None:
+        """That many steps with the same looks are replayed, even if time is short."""
+        self._replays_at_least = replays_at_least
         self._by_birth: dict[Hashable, Judgement] = {}
         self._by_looks: dict[Hashable, Judgement] = {}
         self._replays: Counter[Hashable] = Counter()
@@ -35,7 +38,7 @@ class Repeats:
     def familiar(self, looks: Hashable) -> Judgement | None:
         """That of an earlier step with the same looks, if time is too short for another replay."""
         affordable = self._seconds < _REPLAY_SHARE * (time.perf_counter() - self._began)
-        early = self._replays[looks] < _ALWAYS_REPLAYED and self._seconds < 10.0
+        early = self._replays[looks] < self._replays_at_least and self._seconds < 10.0
         return None if affordable or early else self._by_looks.get(looks)
 
     def seen(self, looks: Hashable) -> Judgement:

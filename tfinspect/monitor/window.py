@@ -1,15 +1,18 @@
 """The real steps since a snapshot, as plain data."""
 
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tfinspect.execute.executable import Tapped
-from tfinspect.execute.job import Job
+from tfinspect.execute.job import Job, Outcome
 from tfinspect.execute.snapshot import Snapshot
 from tfinspect.execute.variables import State, Variables
 from tfinspect.private.tf_private import Tensor
 from tfinspect.record import Symptom
+
+_orders = itertools.count()
 
 
 class Position(NamedTuple):
@@ -42,6 +45,17 @@ class Ran(NamedTuple):
         """Otherwise only a snapshot taken just before it can stand for it."""
         executable = self.job.executable
         return executable.reruns_exactly and bool(self.tapped or not executable.draws)
+
+
+def steps_of(outcome: Outcome, first: Position, edits: State, metrics_reset: bool) -> list[Ran]:
+    """The steps of one execution."""
+    group, row, steps = range(first.number, first.number + len(outcome.jobs)), first.first_row, []
+    for number, job in zip(group, outcome.jobs, strict=True):
+        position = Position(number, first.epoch, row, next(_orders))
+        outputs = outcome.outputs if number == group[-1] else None
+        steps.append(Ran(job, position, edits, metrics_reset, group, outputs, outcome.tapped))
+        row, edits, metrics_reset = row + job.rows, {}, False
+    return steps
 
 
 class Sign(NamedTuple):

@@ -173,10 +173,6 @@ def concrete_for(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
         return None
 
 
-def traces_of(function: Any) -> list[Concrete]:
-    return list(function._function_cache.values())
-
-
 def flat_arguments(
     function: Any, concrete: Concrete, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> list[Tensor]:

@@ -48,7 +48,11 @@ class Call:
     learning_rate: float | None = None
     """At the first step."""
     stopped: bool = False
-    """Whether tfinspect ended this fit because its weights were ruined."""
+    """Whether tfinspect ended this fit."""
+    stop_reason: str | None = None
+    """Why, if its weights were not ruined: `32 non-finite losses in a row`."""
+    skipped: list[int] = field(default_factory=list)
+    """The steps that were undone."""
     last_good: dict[int, int] = field(default_factory=dict)
     """For a faulty step's number, the newest recorded step from which training could go on."""
     spoilt_by: tuple[Writer, ...] = ()

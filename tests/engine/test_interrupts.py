@@ -1,0 +1,108 @@
+"""An interrupt may come between any two lines of tfinspect."""
+
+import contextlib
+import os
+import random
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+import tfinspect
+from tests.models import assert_identical, data, fit, is_finite, length_net, state
+from tfinspect import progress
+
+PACKAGE = str(Path(tfinspect.__file__).parent)
+ROUNDS = int(os.environ.get("TFINSPECT_INTERRUPTS", "25"))
+
+
+@contextlib.contextmanager
+def interrupted_at(moment, counted):
+    """Raises at that line, of those that tfinspect runs outside a replay's inner loop."""
+
+    def on_line(frame, event, argument):
+        if event == "line":
+            counted.append(f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}")
+            if len(counted) == moment:
+                raise KeyboardInterrupt
+        return on_line
+
+    def on_call(frame, event, argument):
+        file = frame.f_code.co_filename
+        is_inner = any(part in file for part in ("/replay/", "/record/", "/diagnose/", "/graph/"))
+        return on_line if file.startswith(PACKAGE) and not is_inner else None
+
+    sys.settrace(on_call)
+    try:
+        yield
+    finally:
+        sys.settrace(None)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("by_callback", [False, True])
+def test_after_an_interrupt_at_any_moment_the_origin_is_found_and_restorable(by_callback):
+    x, y = data(96)
+    x[75] = 0.0  # Step 9 ruins the weights, and step 10 shows it.
+    model = length_net(optimizer="adam")
+    model.optimizer.build(model.trainable_weights)
+    watched_variables, start = [*model.variables, *model.optimizer.variables], state(model)
+
+    def attempt(moment):
+        for variable, value in zip(watched_variables, start, strict=True):
+            variable.assign(value)
+        callback, counted = tfinspect.Callback(), []
+        interrupt = interrupted_at(moment, counted)
+        with contextlib.suppress(KeyboardInterrupt), tfinspect.capture() as run, interrupt:
+            fit(model, x, y, callbacks=[callback] if by_callback else [])
+        return (callback.run if by_callback else run), counted
+
+    attempt(None)
+    lines, good = len(attempt(None)[1]), state(model)
+    reached = 0
+    for moment in random.Random(0).sample(range(lines // 2, lines), ROUNDS):
+        run, counted = attempt(moment)
+        if not is_finite(model) or run.origin:
+            reached += 1
+            assert run.origin, counted[-1]
+            assert (run.origin.step, run.origin.op_type) == (9, "Sqrt"), counted[-1]
+            run.restore()
+            assert_identical(state(model), good)
+    assert reached > ROUNDS // 4
+
+
+def test_the_seconds_counter_ends_with_the_function_that_waits(monkeypatch):
+    monkeypatch.setattr(progress, "TICK_SECONDS", 0.01)
+
+    def wait_that_never_leaves_its_block():
+        block = progress.shown("waiting")
+        block.__enter__()
+        return block
+
+    block = wait_that_never_leaves_its_block()
+    (counter,) = (t for t in threading.enumerate() if t.name == "tfinspect-progress")
+    counter.join(30)
+    assert not counter.is_alive()
+    block.__exit__(None, None, None)
+
+
+def test_an_interrupted_restore_is_whole():
+    x, y = data(96)
+    x[75] = 0.0
+    model = length_net(optimizer="adam")
+    with tfinspect.capture(stop=False) as run:
+        fit(model, x, y)
+    ruined, counted = state(model), []
+    with interrupted_at(None, counted):
+        run.restore()
+    good = state(model)
+    writes = [n for n, line in enumerate(counted, 1) if line.startswith("variables.py")]
+    for moment in writes[:: len(writes) // 40]:
+        for variable, value in zip(
+            [*model.variables, *model.optimizer.variables], ruined, strict=True
+        ):
+            variable.assign(value)
+        with contextlib.suppress(KeyboardInterrupt), interrupted_at(moment, []):
+            run.restore()
+        assert_identical(state(model), good if is_finite(model) else ruined)
