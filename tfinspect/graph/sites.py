@@ -53,6 +53,8 @@ def running_cell() -> int | None:
 
 def _cell_number(file: str) -> int | None:
     shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
-    named = shell.compile.format_code_name(file) if shell else None
+    # Before version 8, IPython has this method only once the magic has been loaded.
+    name_of = getattr(shell.compile, "format_code_name", None) if shell else None
+    named = name_of(file) if name_of else None
     digits = "".join(filter(str.isdigit, named[1])) if named else ""
     return int(digits) if digits else None
