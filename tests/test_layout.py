@@ -44,7 +44,7 @@ def test_a_part_imports_only_what_it_may(part):
     assert used - ANYWHERE - {part} <= ALLOWED[part]
 
 
-def test_only_two_files_name_the_private_modules_of_the_frameworks():
+def test_only_three_files_name_the_private_modules_of_the_frameworks():
     private = re.compile(r"python\.eager|tensorflow\.(python|core)|keras\.src")
     users = {p.name for p in PACKAGE.rglob("*.py") if private.search(p.read_text("utf-8"))}
-    assert users == {"tf_private.py", "keras_private.py"}
+    assert users == {"tf_private.py", "keras_private.py", "data_private.py"}

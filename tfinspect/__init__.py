@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tfinspect.entry import capture, watch
+from tfinspect.entry import capture, scan, watch
 from tfinspect.errors import NumericError
 from tfinspect.history import last
 from tfinspect.record import Dump, Finding, has_inf_or_nan
@@ -22,6 +22,7 @@ __all__ = [
     "has_inf_or_nan",
     "last",
     "load",
+    "scan",
     "watch",
 ]
 

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from tfinspect import stack
 
@@ -14,7 +14,7 @@ _thread = threading.local()
 
 
 @contextlib.contextmanager
-def shown(activity: str) -> Iterator[None]:
+def shown(activity: str | Callable[[], str]) -> Iterator[None]:
     """After a second, one line that counts the seconds. Of nested waits the outermost speaks."""
     waiter, thread = sys._getframe(2), threading.get_ident()
     if stack.is_running(getattr(_thread, "waiter", None), thread):
@@ -29,7 +29,8 @@ def shown(activity: str) -> Iterator[None]:
                 if over.wait(TICK_SECONDS) or not stack.is_running(waiter, thread):
                     print(end="\n" * (ticks > 1), file=stream)
                     return
-                print(f"\rtfinspect is {activity}... {ticks} s", end="", file=stream, flush=True)
+                doing = activity() if callable(activity) else activity
+                print(f"\rtfinspect is {doing}... {ticks} s", end="", file=stream, flush=True)
 
     counter = threading.Thread(target=count, name="tfinspect-progress", daemon=True)
     try:

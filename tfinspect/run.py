@@ -95,6 +95,11 @@ class Run:
             dumps = (dump for step in self.steps for dump in step.dumps)
         return query.to_frame(dumps)
 
+    def bad_samples(self) -> pd.DataFrame:
+        """A pandas table of the errors' samples. After `tfinspect.scan`, it has all of them."""
+        self._finish_interrupted()
+        return diagnose.samples.to_frame(self.known_errors)
+
     def save(self, path: archive.PathLike) -> None:
         """Write the run to one file for `tfinspect.load`. A failed write leaves the old file whole.
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
-from tfinspect.diagnose import faults, patterns
+from tfinspect.diagnose import faults, patterns, samples
 from tfinspect.diagnose.health import health_findings
 from tfinspect.diagnose.origin import Blame, IsIgnored
 from tfinspect.record import Call, Finding, Step
@@ -14,7 +14,8 @@ _NOTICES_MOST = 50
 
 def findings(calls: Sequence[Call], steps: Sequence[Step], is_ignored: IsIgnored) -> list[Finding]:
     """`steps` are the replayed ones, in order of time."""
-    errors = _merged(_errors(steps, is_ignored))
+    errors = _merged(_errors([step for step in steps if not step.owner.scan], is_ignored))
+    errors = [*map(samples.with_sources, errors), *samples.scan_errors(steps, is_ignored)]
     errors += [faults.written_from_outside(call) for call in calls if call.spoilt_by]
     places = {_place(error) for error in errors}
     notices = _merged(notice for step in steps for notice in faults.notices(step, is_ignored))

@@ -32,7 +32,8 @@ def watched(calls: Sequence[Call]) -> str:
     times: Counter[tuple[str, str, str]] = Counter()
     for call in calls:
         if call.step_count:
-            key = "validation" if call.validation else call.kind, call.model, call.mode
+            kind = "validation" if call.validation else call.kind
+            key = "scan" if call.scan else kind, call.model, call.mode
             steps[key] += call.step_count + call.folded_steps
             times[key] += 1 + call.folded_calls
     if not steps:
@@ -67,6 +68,7 @@ def outcome(call: Call) -> str:
     if call.stopped:
         reason = f" after {call.stop_reason}" if call.stop_reason else ""
         parts.append(f"Training stopped{reason}.")
+    parts += call.scan.notes if call.scan else ()
     if call.restored is not None:
         parts.append(f"The weights are back to what they were before step {call.restored}.")
     elif call.stopped and not call.stop_reason:

@@ -46,6 +46,7 @@ def sentence(*clauses: str | None) -> str:
 
 def title(what: str, step: Step, phase: Phase | None) -> str:
     call: str = "validation" if step.owner.validation else step.call
+    call = "scan" if step.owner.scan else call
     call = f"function {step.owner.model}" if call == "function" else call
     epoch = "" if step.epoch is None else f" (epoch {step.epoch})"
     return f"{what} in {call}, step {step.number}{epoch}" + (f", {_PHASES[phase]}" if phase else "")

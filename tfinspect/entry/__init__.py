@@ -15,8 +15,9 @@ if TYPE_CHECKING:
     from tfinspect.entry.function import Watched
     from tfinspect.entry.session import Session
     from tfinspect.entry.standing import Standing
+    from tfinspect.run import Run
 
-__all__ = ["Callback", "Session", "Standing", "capture", "watch"]
+__all__ = ["Callback", "Session", "Standing", "capture", "scan", "watch"]
 
 _LAZY = {"Callback": "callback", "Session": "session", "Standing": "standing"}
 
@@ -77,3 +78,32 @@ def watch(
     from tfinspect.entry.function import Watched
 
     return Watched(function, options)
+
+
+def scan(
+    model: Any,
+    x: Any,
+    y: Any = None,
+    *,
+    sample_weight: Any = None,
+    batch_size: int = 32,
+    ignore: object = (),
+) -> "Run":
+    """Find every sample that gives an error. `bad_samples()` of the result lists them.
+
+    Each batch goes through the model's own step, on copies of the current weights, so nothing
+    changes. That is the training step if the model has a loss, and otherwise predict.
+    An interrupt gives the result so far.
+
+    Args:
+        x, y, sample_weight: The data, as `fit` takes it.
+        batch_size: For arrays and frames. Other data comes in its own batches.
+        ignore: Layers whose infinities are intended: names, paths, globs or `Layer` objects.
+    """
+    options = Options.of(ignore=ignore)
+    require_keras_3_on_tensorflow()
+    from tfinspect.entry.scanning import scan_and_tell
+    from tfinspect.samples.tables import Data
+
+    data = Data({"x": x, "y": y, "sample_weight": sample_weight})
+    return scan_and_tell(model, data, batch_size, options)

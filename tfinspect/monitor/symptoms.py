@@ -59,10 +59,10 @@ def read(group: Sequence[Ran], previous: Reading) -> Reading:
     return Reading(loss, _sign(job, fresh, tapped), stuck, mean or 0.0, previous.rows + rows)
 
 
-def sign_in(job: Job, outputs: Sequence[Tensor]) -> Sign | None:
+def sign_in(job: Job, outputs: Sequence[Tensor], tapped: Tapped | None = None) -> Sign | None:
     """For a rerun, whose running means start clean."""
     floats = job.executable.outline.floats
-    return _sign(job, {i: outputs[i] for i in floats if not is_finite(outputs[i])}, {})
+    return _sign(job, {i: outputs[i] for i in floats if not is_finite(outputs[i])}, tapped or {})
 
 
 def _sign(job: Job, bad: Mapping[int, Tensor], tapped: Tapped) -> Sign | None:

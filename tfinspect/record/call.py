@@ -6,6 +6,7 @@ from typing import Literal
 
 from tfinspect.record.node import Site
 from tfinspect.record.pattern import Pattern
+from tfinspect.record.scan import Scan
 
 CallKind = Literal["fit", "evaluate", "predict", "function"]
 
@@ -66,5 +67,7 @@ class Call:
     """Later calls like this one, and their steps, of which a long run keeps only the count."""
     unwatched: str | None = None
     """Why watching ended early, if it did."""
+    scan: Scan | None = None
+    """What it found, if it is a scan. `kind` is then that of the step that was tried."""
     gaps: tuple[str, ...] = ()
     """A sentence for each other thing that was not watched or not kept."""

@@ -7,6 +7,7 @@ from typing import Literal
 from tfinspect.record.call import Call, CallKind
 from tfinspect.record.dump import Dump
 from tfinspect.record.node import Phase, Site, layer_name
+from tfinspect.record.scan import BadSample
 from tfinspect.record.step import Step
 
 Severity = Literal["error", "warning", "notice"]
@@ -32,6 +33,10 @@ class Finding:
     site: Site | None = None
     rows: tuple[int, ...] | None = None
     samples: tuple[int, ...] | None = None
+    sources: tuple[str, ...] | None = None
+    """For each sample, the name by which its owner knows it."""
+    bad_samples: tuple[BadSample, ...] = field(default=(), repr=False, compare=False)
+    """After a scan, each sample with its columns and its value."""
     columns: tuple[int | str, ...] | None = None
     replica: int | None = None
     count: int = 1

@@ -65,6 +65,13 @@ def table_of(leaf: Leaf, data: Data | None) -> Table | None:
         else:
             source = source[key] if isinstance(source, list | tuple) else None
     whole = np.asarray(source) if hasattr(source, "__array__") else None
+    if (
+        hasattr(source, "iloc")
+        and whole is not None
+        and whole.dtype.hasobject
+        and is_numeric(values)
+    ):
+        whole = source.astype(np.float64).to_numpy()  # Nullable columns mark gaps with `pd.NA`.
     if whole is None or not whole.ndim or whole[:1].size != values[:1].size:
         return Table(leaf, values, None, None)
     return Table(leaf, values, whole, source)

@@ -41,7 +41,7 @@ class Shelf:
         with self._lock:
             self._recorded[kept.step] = kept
             for other in self.of(kept.step.owner):
-                if other.step.number == kept.step.number and other is not kept:
+                if other.step.order == kept.step.order and other is not kept:
                     self.remove(other)
             dropped = self._make_room()
             self.trim_values(newest=kept)

@@ -1,0 +1,160 @@
+"""`tfinspect.scan`: one pass over all the data, which changes nothing."""
+
+import operator
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfinspect import progress
+from tfinspect.entry.keras_call import refuse_tpu
+from tfinspect.execute import batch
+from tfinspect.execute.trials import Trials
+from tfinspect.monitor.recording import Recording
+from tfinspect.monitor.scanner import Scanner
+from tfinspect.options import Options
+from tfinspect.private import data_private
+from tfinspect.record import CallKind
+from tfinspect.record.scan import Scan, ScanProgress
+from tfinspect.run import Run
+from tfinspect.samples import readers
+from tfinspect.samples.lots import Lot, Reader
+from tfinspect.samples.tables import Data
+
+OnProgress = Callable[[ScanProgress], object]
+"""Called after each batch. If it returns `False`, the scan ends there."""
+
+
+class _OpenScan:
+    """What the store needs to know of a call. A scan leaves nothing to be finished later."""
+
+    running = active = True
+
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+
+    def refresh(self) -> None:
+        pass
+
+    def resume(self) -> None:
+        pass
+
+
+def scan(
+    model: keras.Model, data: Data, batch_size: Any, options: Options, on_progress: OnProgress
+) -> Run:
+    if not isinstance(model, keras.Model):
+        raise TypeError(f"scan() takes a Keras model first, but received {type(model).__name__}.")
+    refuse_tpu(model)
+    reader = _reader(data, _batch_size(batch_size))
+    lots = iter(reader)
+    if (lot := next(lots, None)) is None:
+        raise ValueError("There is nothing to scan: the data gives no batch.")
+    kind, trials = _trials(model, lot, reader.sizes_differ)
+    recording, watcher = Recording(options, quiet=True), _OpenScan()
+    call = recording.begin(watcher, kind, model.name, scan=Scan())
+    scanner, ended = Scanner(recording, call, trials), None
+    try:
+        while lot is not None:
+            scanner.take(lot)
+            if on_progress(ScanProgress(scanner.batches, reader.total, scanner.bad_count)) is False:
+                ended = "cancelled"
+                break
+            lot = next(lots, None)
+        scanner.finish()
+    except KeyboardInterrupt:
+        ended = "interrupted"
+    finally:
+        found = Scan(scanner.rows, scanner.tallies(), tuple(reader.notes))
+        recording.update(call, scan=found, step_count=scanner.batches)
+        recording.note_gap(call, *reader.gaps)
+        recording.end(watcher, call)
+    if ended:
+        sentence = f"The scan was {ended} after {scanner.rows:,} samples."
+        recording.update(call, unwatched=sentence)
+    recording.finish()
+    return recording.run
+
+
+def scan_and_tell(model: keras.Model, data: Data, batch_size: Any, options: Options) -> Run:
+    """With a line that shows how far it has got."""
+    latest: list[ScanProgress] = []
+
+    def activity() -> str:
+        if not latest:
+            return "scanning"
+        total = "" if latest[0].total is None else f" of {latest[0].total:,}"
+        found = f"bad samples so far: {latest[0].bad_samples:,}"
+        return f"scanning: batch {latest[0].batches:,}{total}, {found}"
+
+    def note(state: ScanProgress) -> None:
+        latest[:] = [state]
+
+    with progress.shown(activity):
+        return scan(model, data, batch_size, options, note)
+
+
+def _batch_size(given: Any) -> int:
+    try:
+        size = 32 if given is None else operator.index(given)
+    except TypeError:
+        raise TypeError(f"`batch_size` must be a whole number, not {given!r}.") from None
+    if size < 1:
+        raise ValueError(f"`batch_size` must be at least 1, not {size}.")
+    return size
+
+
+def _reader(data: Data, batch_size: int) -> Reader:
+    x, y, sample_weight = (data.parts[part] for part in batch.KERAS_PARTS)
+    if not isinstance(x, tf.data.Dataset | keras.utils.PyDataset | Iterator):
+        if x is None or not data_private.are_arrays(x, y, sample_weight):
+            raise TypeError(
+                "scan() takes arrays, frames, a tf.data.Dataset, a PyDataset or a generator, "
+                f"but received x={type(x).__name__}, y={type(y).__name__}. "
+                "Turn a list of numbers into an array with np.array()."
+            )
+        return readers.Arrays(data, batch_size)
+    if y is not None or sample_weight is not None:
+        raise ValueError(
+            f"A {type(x).__name__} gives its own targets and weights, "
+            "so leave out `y` and `sample_weight`."
+        )
+    if isinstance(x, keras.utils.PyDataset):
+        return readers.Batches(x)
+    return readers.Generated(x)
+
+
+def _trials(model: keras.Model, first: Lot, sizes_differ: bool) -> tuple[CallKind, Trials]:
+    """Of the training step if the model has a loss for this data, and otherwise of predict."""
+
+    def traced(kind: CallKind) -> tuple[CallKind, Trials]:
+        trials = Trials(model, kind)
+        if sizes_differ:
+            trials.expect_any_size(first.data)
+        try:
+            trials.job(first.data)
+        except Exception as error:
+            if model.run_eagerly:
+                raise NotImplementedError(
+                    "scan() runs the step on copies of the variables, for which it has to trace "
+                    f"it, and this model's step runs only eagerly: {error}"
+                ) from error
+            raise
+        return kind, trials
+
+    is_stock = all(
+        getattr(type(model), name) is getattr(keras.Model, name)
+        for name in ("train_step", "compute_loss")
+    )
+    has_targets = batch.keras_parts(first.data)["y"] is not None
+    if not model.compiled or (is_stock and model.loss is not None and not has_targets):
+        return traced("predict")
+    try:
+        return traced("fit")
+    except (ValueError, NotImplementedError) as error:
+        # Only tracing shows whether a layer adds a loss.
+        if model.loss is None and "No loss to compute" in str(error):
+            return traced("predict")
+        raise
