@@ -15,7 +15,7 @@ ENGINE = ["entry", "monitor", "samples", "store", "execute", "replay", "graph", 
 ALLOWED = {
     **{part: {*ENGINE[place:], *FRAMEWORKS} for place, part in enumerate(ENGINE)},
     **{part: set() for part in (*ANYWHERE, "diagnose")},
-    "run": RUN | {"inspector"},
+    "run": RUN | {"inspector", "entry"},
     "history": RUN,
     "errors": RUN,
     "options": {"diagnose", "keras"},

@@ -7,7 +7,7 @@ import functools
 import operator
 import threading
 from collections.abc import Hashable, Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tfinspect import diagnose, progress
 from tfinspect.record import Call, Dump, Finding, NotKeptError, Source, Step, archive, query
@@ -108,22 +108,43 @@ class Run:
         self._finish_interrupted()
         self.write(path)
 
-    def restore(self, step: Step | int | None = None) -> None:
+    def restore(self, step: Step | int | None = None, *, into: Any = None) -> None:
         """Put back the weights and optimizer state from before a recorded step.
 
-        The default is the origin's step or, after divergence, the last one before it began.
+        The default is the origin's step or, after divergence, the last one before it began. With
+        `into` they go into that model, so that training can resume where it broke.
         """
         self._finish_interrupted()
         target = self.restore_target() if step is None else self._recorded(step)
         if target is None and (origin := self._known_origin()):
-            if origin.recorded is None or self.source.can_restore(origin.recorded):
-                raise ValueError("No good weights were kept: all that were are non-finite.")
+            if origin.recorded is None or self.source.can_restore(origin.recorded) or into:
+                raise ValueError("No good weights were kept, so there are none to go back to.")
             target = origin.recorded  # The source says why it cannot be restored.
         if target is None:
             raise ValueError(
                 "This run has no origin to go back to. Pass one of `run.steps` to restore()."
             )
-        self.source.restore(target)
+        if into is None:
+            self.source.restore(target)
+        else:
+            from tfinspect.entry import retry
+
+            retry.restore_into(target, into)
+
+    def retry(self, model: Any, step: Step | int | None = None) -> Run:
+        """A new run of one recorded step, by default the origin's, through a mended model.
+
+        It gets the step's batch and the state from before it, and `model` is not changed. If the
+        new `origin` is `None`, the fix works on the very step that failed.
+        """
+        from tfinspect.entry import retry
+
+        self._finish_interrupted()
+        target = self._failed_step() if step is None else self._recorded(step)
+        if target is None:
+            raise ValueError("No step of this run failed. Pass one of `run.steps` to retry().")
+        with progress.shown(f"retrying step {target.number}"):
+            return retry.retry(target, model, self.ignored)
 
     def __str__(self) -> str:
         return diagnose.report(self.findings, self.calls)
@@ -185,8 +206,9 @@ class Run:
     def write(self, path: archive.PathLike) -> None:
         """Save the record as it stands."""
         origins = [error.dump for error in self.known_errors if error.dump]
+        starts = list(filter(None, (self._failed_step(), self.restore_target())))
         with progress.shown("saving the run"):
-            archive.save(self.source, self.ignored, path, origins)
+            archive.save(self.source, self.ignored, path, origins, starts)
 
     def is_ignored(self, layer_path: str | None) -> bool:
         key = self._ignored, sum(len(call.layers) for call in self.source.calls)
@@ -213,6 +235,9 @@ class Run:
         call = origin.recorded.owner if origin.recorded else next(spoilt)
         number = call.last_good.get(origin.step)
         return next((s for s in self.source.steps if s.owner is call and s.number == number), None)
+
+    def _failed_step(self) -> Step | None:
+        return lead.recorded if (lead := self.lead) else None
 
     def _known_origin(self) -> Finding | None:
         return next((error for error in self.known_errors if error.kind == "non_finite"), None)

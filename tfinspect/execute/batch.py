@@ -127,6 +127,20 @@ def as_arrays(nest: Any) -> Any:
     return tf.nest.map_structure(convert, nest)
 
 
+def from_arrays(nest: Any) -> Any:
+    """The other way round."""
+    if isinstance(nest, dict):
+        parts = {key: from_arrays(value) for key, value in nest.items()}
+        if parts.keys() == {"indices", "values", "dense_shape"}:
+            return tf.SparseTensor(**parts)
+        is_ragged = parts.keys() == {"values", "row_splits"}
+        return tf.RaggedTensor.from_row_splits(**parts) if is_ragged else parts
+    if isinstance(nest, tuple | list):
+        items = map(from_arrays, nest)
+        return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
+    return None if nest is None else tf.constant(nest)
+
+
 def tensors_in(nest: Any) -> list[Tensor]:
     """In the order of a function's flat inputs or outputs."""
     flat = tf.nest.flatten(nest, expand_composites=True)

@@ -1,5 +1,6 @@
 """What every step has, whether it is compiled or eager."""
 
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -54,6 +55,14 @@ class Executable:
     @cached_property
     def trains(self) -> bool:
         return any(use.written and use.role != "metric" for use in self.uses.values())
+
+    @property
+    def random_draws(self) -> list[Tap]:
+        """Those of its draws that are random numbers, and not the results of Python or a table."""
+        is_random = re.compile("Random|TruncatedNormal|Multinomial").search
+        places = (place for place in self.program.places if is_random(place.op.type))
+        made = {Tap(place.path, ref) for place in places for ref in place.op.outputs}
+        return [tap for tap in self.draws if tap in made]
 
     def rerun(self, snapshot: Snapshot, taps: Sequence[Tap] = ()) -> Rerun:
         """Run the whole step again, at full speed, on copies of the variables."""

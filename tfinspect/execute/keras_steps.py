@@ -124,6 +124,20 @@ class KerasSteps:
         return [Turn(execution, together, len(rows))] if rows else []
 
 
+def job_for(model: keras.Model, kind: CallKind, data: Any) -> Job:
+    """A model's step on one batch, compiled even if the model runs eagerly. Nothing runs yet."""
+    if kind != "predict" and not model.compiled:
+        raise ValueError(
+            f'A step of {kind} needs a compiled model. Call compile() on "{model.name}".'
+        )
+    name = f"{keras_private.NAMES[kind]}_function"
+    getattr(model, f"make_{name}")()
+    step = vars(model)[name] if kind == "predict" else keras_private.one_step(vars(model)[name])
+    if not isinstance(step, tf.types.experimental.PolymorphicFunction):
+        step = tf.function(step, autograph=False)
+    return Router(step, kind, model.name).keras_job(data)
+
+
 class _Loop:
     """The step inside Keras's compiled loop, traced once for all the batches of an iterator."""
 

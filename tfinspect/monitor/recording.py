@@ -1,9 +1,10 @@
 """One run in the making. Nothing else writes its record."""
 
+import contextlib
 import sys
 import threading
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -62,18 +63,18 @@ class Recording:
     def has_open_calls(self) -> bool:
         return bool(self._open)
 
-    def begin(self, watcher: OpenCall, kind: CallKind, model: str, **fields: Any) -> Call:
+    def begin(self, watcher: OpenCall | None, kind: CallKind, model: str, **fields: Any) -> Call:
         cell = guard.optional(sites.running_cell, None)
         call = Call(kind, model, cell=cell, began=time.time(), **fields)
         self._progress[call] = _Progress(Repeats(1 if self.options.on_error == "skip" else 8))
         with self._lock:
             self._calls.append(call)
-            self._open.append(watcher)
+            self._open.extend([watcher] if watcher else [])
         return call
 
-    def end(self, watcher: OpenCall, call: Call) -> None:
+    def end(self, watcher: OpenCall | None, call: Call) -> None:
         with self._lock:
-            if watcher in self._open:
+            if watcher and watcher in self._open:
                 self._open.remove(watcher)
             self._progress.pop(call, None)
             self.store.shelf.end(call)
@@ -82,6 +83,15 @@ class Recording:
                 earlier = self._calls[: self._calls.index(old)]
                 if old not in self._progress and folding.fold(old, earlier, self.store.shelf):
                     self._calls.remove(old)
+
+    @contextlib.contextmanager
+    def trial(self, kind: CallKind, model: str, **fields: Any) -> Iterator[Call]:
+        """A call whose steps run on copies of the variables, so that nobody has to watch it."""
+        call = self.begin(None, kind, model, **fields)
+        try:
+            yield call
+        finally:
+            self.end(None, call)
 
     def withdraw(self, call: Call) -> None:
         """For a call that a watcher further in took over before its first step."""

@@ -5,7 +5,7 @@ from tfinspect.record.dump import Dump, has_inf_or_nan
 from tfinspect.record.finding import Finding, Severity
 from tfinspect.record.node import Node, Phase, Site, layer_name
 from tfinspect.record.pattern import Pattern, PatternName
-from tfinspect.record.step import NotKeptError, Source, Step, Symptom
+from tfinspect.record.step import NotKeptError, Source, Start, Step, Symptom
 from tfinspect.record.summary import Array, Summary, as_real, is_numeric, summarise
 from tfinspect.record.trace import Birth, Evidence, Harm, IndexFault, Role, Trace
 
@@ -28,6 +28,7 @@ __all__ = [
     "Severity",
     "Site",
     "Source",
+    "Start",
     "Step",
     "Summary",
     "Symptom",

@@ -68,6 +68,20 @@ class Step:
         return f"<Step {self.number} of {self.call}>"
 
 
+@dataclass(frozen=True)
+class Start:
+    """What a step started from, apart from its batch."""
+
+    variables: dict[str, Array]
+    """By path."""
+    random_draws: list[Array]
+    """What its `tf.random` ops gave, in order."""
+
+    @property
+    def size(self) -> int:
+        return sum(array.nbytes for array in (*self.variables.values(), *self.random_draws))
+
+
 class Source(Protocol):
     """Where a run's record comes from: a watcher, or a saved file."""
 
@@ -105,6 +119,9 @@ class Source(Protocol):
         """Raises `NotKeptError` if the value is neither kept nor can be recomputed now."""
 
     def batch(self, step: Step) -> Any: ...
+
+    def start(self, step: Step) -> Start:
+        """Raises `NotKeptError` if a saved run does not have it."""
 
     def can_restore(self, step: Step) -> bool: ...
 

@@ -6,7 +6,8 @@ from typing import Any, Protocol
 
 from tfinspect import progress
 from tfinspect.execute import batch
-from tfinspect.record import Array, Call, Dump, NotKeptError, Step, Trace
+from tfinspect.private import tf_private
+from tfinspect.record import Array, Call, Dump, NotKeptError, Start, Step, Trace
 from tfinspect.store.kept import Kept
 from tfinspect.store.shelf import Shelf
 
@@ -84,6 +85,14 @@ class Store:
     def batch(self, step: Step) -> Any:
         with self._replaying:
             return batch.as_arrays(self._find(step).snapshot.batch)
+
+    def start(self, step: Step) -> Start:
+        with self._replaying:
+            kept = self._find(step)
+            snapshot = kept.snapshot
+        drawn = (snapshot.draws.get(tap) for tap in kept.executable.random_draws)
+        values = {path: tf_private.view(value) for path, value in snapshot.variables.items()}
+        return Start(values, list(map(tf_private.view, batch.tensors_in(list(drawn)))))
 
     def can_restore(self, step: Step) -> bool:
         kept = self.shelf.get(step)

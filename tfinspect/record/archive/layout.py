@@ -42,6 +42,9 @@ class StepFile:
     dumps: list[tuple[int, Any]] = field(default_factory=list)
     values: dict[int, Stored] = field(default_factory=dict)
     batch: Nest | None = None
+    variables: dict[str, Stored] = field(default_factory=dict)
+    random_draws: list[Stored] = field(default_factory=list)
+    start_size: int | None = None
 
 
 def encode(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tfinspect.record import Array, Call, Dump, NotKeptError, Source, Step, Trace
+from tfinspect.record import Array, Call, Dump, NotKeptError, Source, Start, Step, Trace
 from tfinspect.record.archive.arrays import ArrayReader
 from tfinspect.record.archive.checks import at, check_trace
 from tfinspect.record.archive.container import MAX_BYTES, PathLike, reading
@@ -32,12 +32,19 @@ class SavedSource:
         self._traces: dict[Step, Trace] = {}
         self._batches: dict[Step, Any] = {}
         self._values: dict[Dump, Array] = {}
+        self._starts: dict[Step, Start] = {}
+        self._too_large: dict[Step, int] = {}
 
     def add(self, saved: StepFile, arrays: ArrayReader) -> None:
         step = decode(Step, saved.step, source=self, owner=at(self.calls, saved.call))
         self.steps.append(step)
         if saved.batch is not None:
             self._batches[step] = arrays.get_nest(saved.batch)
+        if saved.start_size is not None and saved.start_size > self.memory:
+            self._too_large[step] = saved.start_size
+        elif saved.start_size is not None:
+            variables = {path: arrays.get(stored) for path, stored in saved.variables.items()}
+            self._starts[step] = Start(variables, list(map(arrays.get, saved.random_draws)))
         if saved.trace is None:
             return
         dumps = tuple(
@@ -88,8 +95,23 @@ class SavedSource:
             raise NotKeptError(f"The batch of step {step.number} was not kept in this saved run.")
         return self._batches[step]
 
+    def start(self, step: Step) -> Start:
+        missing = f"This saved run does not hold the weights from before step {step.number}"
+        if step in self._too_large:
+            mebibytes = -(-self._too_large[step] // 2**20)
+            raise NotKeptError(
+                f"{missing}: they did not fit into its `memory`. They are kept with "
+                f"memory={mebibytes} * 2**20 (--memory {mebibytes}MiB) or more."
+            )
+        if step not in self._starts:
+            kept = sorted(other.number for other in self._starts)
+            raise NotKeptError(f"{missing}. It has those of these steps: {kept}.")
+        return self._starts[step]
+
     def can_restore(self, step: Step) -> bool:
         return False
 
     def restore(self, step: Step) -> None:
-        raise NotKeptError("A saved run has no model, so there are no weights to restore.")
+        raise NotKeptError(
+            "A saved run has no model of its own. Pass one, as in run.restore(into=model)."
+        )

@@ -1,9 +1,10 @@
 """Writes a run's record to a file."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
+from typing import Any
 
-from tfinspect.record import Dump, Node, NotKeptError, Source
+from tfinspect.record import Dump, Node, NotKeptError, Source, Step
 from tfinspect.record.archive import budget
 from tfinspect.record.archive.arrays import ArrayWriter
 from tfinspect.record.archive.container import PathLike, write_json, writing
@@ -11,9 +12,16 @@ from tfinspect.record.archive.layout import RUN, STEP, RunFile, StepFile, encode
 
 
 def save(
-    source: Source, ignored: tuple[str, ...], path: PathLike, origins: Collection[Dump] = ()
+    source: Source,
+    ignored: tuple[str, ...],
+    path: PathLike,
+    origins: Collection[Dump] = (),
+    starts: Sequence[Step] = (),
 ) -> None:
-    """Replays every recorded step, and keeps the values nearest `origins` within the budget."""
+    """Replays every recorded step, and keeps the values nearest `origins` within the budget.
+
+    It also keeps what the steps in `starts` began from, for as many as fit into the budget.
+    """
     with writing(path) as archive:
         steps, calls = list(source.steps), list(source.calls)
         traces = {}
@@ -23,6 +31,7 @@ def save(
         chosen = budget.choose(traces, origins, source.memory)
         write_json(archive, RUN, encode(RunFile(ignored, source.memory, calls, len(steps))))
         arrays = ArrayWriter(archive)
+        begun = _with_starts(source, starts, arrays)
         for position, step in enumerate(steps):
             trace, batch = traces.get(step), None
             with suppress(NotKeptError):
@@ -35,5 +44,20 @@ def save(
                 if dump in chosen:
                     with suppress(NotKeptError):
                         values[dump.index] = arrays.add(dump.get_tensor())
-            saved = StepFile(calls.index(step.owner), step, trace, [*nodes], dumps, values, batch)
+            call, start = calls.index(step.owner), begun.get(step, {})
+            saved = StepFile(call, step, trace, [*nodes], dumps, values, batch, **start)
             write_json(archive, STEP.format(position), encode(saved))
+
+
+def _with_starts(source: Source, steps: Sequence[Step], arrays: ArrayWriter) -> dict[Step, Any]:
+    """For each step, the fields of its `StepFile` that say what it started from."""
+    fields, needed = dict[Step, Any](), 0
+    for step in dict.fromkeys(steps):
+        with suppress(NotKeptError):
+            start = source.start(step)
+            needed += start.size
+            fields[step] = {"start_size": needed}
+            if needed <= source.memory:
+                fields[step]["variables"] = {p: arrays.add(a) for p, a in start.variables.items()}
+                fields[step]["random_draws"] = list(map(arrays.add, start.random_draws))
+    return fields
