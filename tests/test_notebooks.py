@@ -82,6 +82,17 @@ def test_divergence(kernel):
     assert error < 0.8 * guess
 
 
+def test_resume(kernel):
+    shown = run_notebook(kernel, "resume")
+    failed, resumed = verdicts(shown)
+    assert "log_softmax" in failed
+    assert "Fix:" not in resumed
+    assert any("As it was: NaN" in c.text and "Mended: None" in c.text for c in shown)
+    epoch, accuracy = numbers(shown[-2])
+    assert epoch > 3
+    assert accuracy > 90
+
+
 def test_beam_search(kernel):
     shown = run_notebook(kernel, "beam_search")
     tree = kernel.evaluate("tree")

@@ -7,6 +7,9 @@ from importlib import import_module
 BENCHMARKS = {
     "steps": ("steps", "main"),
     "modes": ("steps", "modes"),
+    "loop": ("steps", "loop"),
+    "skip": ("skip", "main"),
+    "copies": ("copies", "main"),
     "resnet": ("resnet", "main"),
     "memory": ("growth", "memory"),
     "replay": ("growth", "replay"),

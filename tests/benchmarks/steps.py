@@ -136,3 +136,36 @@ def modes():
         ("MLP", {"run_eagerly": True}),
     ):
         print(" | ".join([str(options), name, *fit_row(name, options, {})]), flush=True)
+
+
+def loop():
+    """A custom loop around a `tf.function`."""
+
+    def side(name, wrap):
+        model, (x, y), batch = zoo.compiled(name), zoo.data_for(name), zoo.MODELS[name][1]
+        batches = list(tf.data.Dataset.from_tensor_slices((x, y)).batch(batch))
+
+        @wrap
+        @tf.function
+        def step(x, y):
+            with tf.GradientTape() as tape:
+                loss = model.loss(y, model(x, training=True))
+            weights = model.trainable_weights
+            model.optimizer.apply(tape.gradient(loss, weights), weights)
+            return loss
+
+        def epoch():
+            began = time.perf_counter()
+            for x, y in batches:
+                step(x, y)
+            return time.perf_counter() - began
+
+        return epoch
+
+    print("Model | Plain step, ms | Control | tfinspect")
+    for name, (_, _, steps) in zoo.MODELS.items():
+        sides = [side(name, wrap) for wrap in (lambda f: f, lambda f: f, tfinspect.watch)]
+        rounds = [[epoch() for epoch in sides] for _ in range(ROUNDS + 1)]
+        plain, control, watched = zip(*rounds[1:], strict=True)
+        step = f"{statistics.median(plain) / steps * 1e3:.2f}"
+        print(" | ".join([name, step, ratio(control, plain), ratio(watched, plain)]), flush=True)
