@@ -2,6 +2,7 @@
 
 from tfinspect.diagnose.collect import findings
 from tfinspect.diagnose.faults import errors
+from tfinspect.diagnose.given import given_row
 from tfinspect.diagnose.ignoring import (
     ignore_entries,
     ignored_paths,
@@ -14,6 +15,7 @@ from tfinspect.diagnose.report import outcome, report, unwatched, watched
 __all__ = [
     "errors",
     "findings",
+    "given_row",
     "ignore_entries",
     "ignored_paths",
     "outcome",

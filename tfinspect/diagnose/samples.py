@@ -70,9 +70,8 @@ def evidence_of(finding: Finding) -> Evidence | None:
     trace, index = finding.recorded.trace, finding.dump.index
     own = [fault.evidence for fault in trace.index_faults if fault.dump == index]
     own += [birth.evidence for birth in trace.births if birth.dump == index]
-    return next((one for one in own if one and one.samples == finding.samples), None) or next(
-        filter(None, own), None
-    )
+    known = [evidence for evidence in own if evidence is not None]
+    return next((one for one in known if one.samples == finding.samples), next(iter(known), None))
 
 
 def with_sources(finding: Finding) -> Finding:
@@ -80,7 +79,7 @@ def with_sources(finding: Finding) -> Finding:
     evidence = evidence_of(finding)
     if evidence is None or not finding.samples or finding.samples != evidence.samples:
         return finding
-    return replace(finding, sources=evidence.labels)
+    return replace(finding, sources=evidence.sources or evidence.labels)
 
 
 def to_frame(errors: Iterable[Finding]) -> pd.DataFrame:

@@ -105,5 +105,5 @@ def scan(
     from tfinspect.entry.scanning import scan_and_tell
     from tfinspect.samples.tables import Data
 
-    data = Data({"x": x, "y": y, "sample_weight": sample_weight})
-    return scan_and_tell(model, data, batch_size, options)
+    data = Data({"x": x, "y": y, "sample_weight": sample_weight}, batch_size=batch_size)
+    return scan_and_tell(model, data, options)

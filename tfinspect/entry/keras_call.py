@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tfinspect import guard
 from tfinspect.entry import patches
+from tfinspect.entry.rescan import Rescan
 from tfinspect.entry.watched_call import IN_A_ROW_MOST, WatchedCall
 from tfinspect.errors import NumericError
 from tfinspect.execute import variables
@@ -58,6 +59,9 @@ class KerasCall(WatchedCall):
             self._epoch, self._data = self.fit._epoch, self.fit._validation_data
         with self.guard:
             patches.attach(self)
+            if self._data is not None and not self.on_batch:
+                rescan = Rescan(self.model(), self._data, self.recording.run)
+                self.recording.store.note_rescan(self.call, rescan)
 
     def validation(self) -> "KerasCall":
         self._validation = self._validation or KerasCall(

@@ -2,7 +2,7 @@
 
 import operator
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -17,14 +17,11 @@ from tfinspect.monitor.scanner import Scanner
 from tfinspect.options import Options
 from tfinspect.private import data_private
 from tfinspect.record import CallKind
-from tfinspect.record.scan import Scan, ScanProgress
+from tfinspect.record.scan import OnProgress, Scan, ScanProgress
 from tfinspect.run import Run
 from tfinspect.samples import readers
 from tfinspect.samples.lots import Lot, Reader
 from tfinspect.samples.tables import Data
-
-OnProgress = Callable[[ScanProgress], object]
-"""Called after each batch. If it returns `False`, the scan ends there."""
 
 
 class _OpenScan:
@@ -42,13 +39,11 @@ class _OpenScan:
         pass
 
 
-def scan(
-    model: keras.Model, data: Data, batch_size: Any, options: Options, on_progress: OnProgress
-) -> Run:
+def scan(model: keras.Model, data: Data, options: Options, on_progress: OnProgress) -> Run:
     if not isinstance(model, keras.Model):
         raise TypeError(f"scan() takes a Keras model first, but received {type(model).__name__}.")
     refuse_tpu(model)
-    reader = _reader(data, _batch_size(batch_size))
+    reader = _reader(data, _batch_size(data.batch_size))
     lots = iter(reader)
     if (lot := next(lots, None)) is None:
         raise ValueError("There is nothing to scan: the data gives no batch.")
@@ -78,7 +73,7 @@ def scan(
     return recording.run
 
 
-def scan_and_tell(model: keras.Model, data: Data, batch_size: Any, options: Options) -> Run:
+def scan_and_tell(model: keras.Model, data: Data, options: Options) -> Run:
     """With a line that shows how far it has got."""
     latest: list[ScanProgress] = []
 
@@ -93,7 +88,7 @@ def scan_and_tell(model: keras.Model, data: Data, batch_size: Any, options: Opti
         latest[:] = [state]
 
     with progress.shown(activity):
-        return scan(model, data, batch_size, options, note)
+        return scan(model, data, options, note)
 
 
 def _batch_size(given: Any) -> int:

@@ -147,7 +147,8 @@ def _watched(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
             return method(model, *args, **kwargs)
         try:
             parts = {part: given.get(part) for part in KERAS_PARTS}
-            call.attach(sys._getframe(), Data(parts), _held_out(parts, given))
+            data = Data(parts, batch_size=given.get("batch_size"))
+            call.attach(sys._getframe(), data, _held_out(parts, given))
             result = method(model, *args, **kwargs)
         except BaseException as error:
             call.detach(error)
@@ -181,6 +182,8 @@ def _held_out(parts: dict[str, Any], given: dict[str, Any]) -> Data | None:
     data, split = given.get("validation_data"), given.get("validation_split")
     if isinstance(data, tuple | list) and 1 <= len(data) <= len(KERAS_PARTS):
         return Data(keras_parts(data))
+    if data is not None:
+        return Data(keras_parts((data,)))
     shape = (
         getattr(next(iter(keras.tree.flatten(parts["x"])), None), "shape", None) if split else None
     )

@@ -134,7 +134,7 @@ class Scanner:
     ) -> None:
         name = lot.name(row)
         if not kind.samples:
-            self._record(kind, trial, number, lot, name)
+            self._record(kind, trial, number, lot, row)
         kind.samples[name] = replace(cells, sample=name.sample, source=name.source)
         kind.batches.add(number)
 
@@ -194,7 +194,7 @@ class Scanner:
         snapshot, weights = self._trials.snapshot(trial), self._trials.variables.weakly()
         return Kept(step, trial.job.executable, snapshot, weights, exact=True)
 
-    def _record(self, kind: _Kind, trial: Trial, number: int, lot: Lot, name: Name | None) -> None:
+    def _record(self, kind: _Kind, trial: Trial, number: int, lot: Lot, row: int | None) -> None:
         """Keep the step that shows this kind of fault, with the sample in it if there is one."""
         shelf = self._recording.store.shelf
         shelf.remove(kind.kept)
@@ -207,7 +207,8 @@ class Scanner:
         trace = kind.kept.trace
         assert trace is not None
         attach = partial(evidence.attach, trace, trial.job.batch().parts, lot.given(), 0)
-        kind.kept.amend(_named(guard.optional(attach, trace), name), birthplaces(trace))
+        name = Name(None) if row is None else lot.name(row)
+        kind.kept.amend(_named(guard.optional(attach, trace), row, name), birthplaces(trace))
         shelf.add(kind.kept)
 
 
@@ -227,18 +228,17 @@ def _cells(lot: Lot, bad: Grid, row: int, columns: Sequence[Column]) -> BadSampl
     return BadSample(columns=known, value=bad.value(row, columns[0]))
 
 
-def _named(trace: Trace, name: Name | None) -> Trace:
-    """The evidence came from one batch, so its positions and counts are put right."""
+def _named(trace: Trace, row: int | None, name: Name) -> Trace:
+    """The trials have shown which row it is. The counts in the evidence are of one batch only."""
 
     def amended(fault: Any) -> Any:
-        if name is None:
+        if row is None:
             return replace(fault, rows=None, evidence=None)
-        if fault.evidence is None:
-            return fault
-        samples = None if name.sample is None or len(fault.rows or [0]) > 1 else (name.sample,)
-        own = Evidence(samples, part=fault.evidence.part, columns=fault.evidence.columns)
-        own = replace(own, value=fault.evidence.value, outlier=fault.evidence.outlier)
-        return replace(fault, evidence=own)
+        samples = None if name.sample is None else (name.sample,)
+        evidence = replace(fault.evidence or Evidence(), samples=samples, affected=None, total=None)
+        return replace(fault, rows=(row,), evidence=evidence)
 
-    births, strays = map(amended, trace.births), map(amended, trace.index_faults)
+    harmful = trace.harmful_births
+    births = (amended(birth) if n in harmful else birth for n, birth in enumerate(trace.births))
+    strays = map(amended, trace.index_faults)
     return replace(trace, births=tuple(births), index_faults=tuple(strays))

@@ -1,6 +1,13 @@
 """What a scan found out about all the samples of the user's data."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+
+from tfinspect.record.summary import Array
+
+CELLS_MOST = 256
+TEXT_MOST = 2000
+"""How many cells of a faulty row are kept, and how many characters of each."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,3 +53,21 @@ class ScanProgress:
     total: int | None
     """How many batches there are, if that is known."""
     bad_samples: int
+
+
+OnProgress = Callable[[ScanProgress], object]
+"""Called after each batch. If it returns `False`, the scan ends there with the result so far."""
+
+
+@dataclass(frozen=True, eq=False)
+class GivenRow:
+    """The first faulty row of an error, as the user gave it. Any part may be missing."""
+
+    sample: int | None = None
+    source: str | None = None
+    cells: tuple[tuple[str, str], ...] = ()
+    """Each column's name and value. Both are the user's own text, and never markup."""
+    text: str | None = None
+    """A string input, or the line of a text file."""
+    image: Array | None = None
+    """Shaped (height, width, channels), with 1, 3 or 4 channels, in its own dtype and range."""

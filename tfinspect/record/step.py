@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from tfinspect.record.call import Call, CallKind, Writer
 from tfinspect.record.dump import Dump
+from tfinspect.record.scan import OnProgress
 from tfinspect.record.summary import Array
 from tfinspect.record.trace import Harm, Trace
 
@@ -122,6 +123,16 @@ class Source(Protocol):
 
     def start(self, step: Step) -> Start:
         """Raises `NotKeptError` if a saved run does not have it."""
+
+    def can_scan(self, step: Step) -> bool:
+        """Whether the user still holds the model and the data of the step's call."""
+
+    def scan(self, step: Step, on_progress: OnProgress) -> Any:
+        """The `Run` of a scan of that data, on the current weights. It prints nothing.
+
+        It blocks, and any thread may call it. `on_progress` can cancel it. Raises `NotKeptError`,
+        with the reason and what to do, if `can_scan` is false or another thread runs a call.
+        """
 
     def can_restore(self, step: Step) -> bool: ...
 

@@ -57,6 +57,12 @@ class Evidence:
     """What `affected` counts, to follow the verb "have": `a 0`, `a negative value`."""
     affected: int | None = None
     total: int | None = None
+    sources: tuple[str, ...] | None = None
+    """For samples that are not in a frame, the names by which their owner knows them."""
+    given: tuple[tuple[str, str], ...] = ()
+    """The first sample's columns and values as text. A line of a file is one unnamed column."""
+    untraced: str | None = None
+    """A sentence on why the rows could not be followed all the way back to their records."""
 
 
 @dataclass(frozen=True, slots=True)

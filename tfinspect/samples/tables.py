@@ -1,6 +1,7 @@
 """Find the rows of a batch again in the arrays and frames that the user passed."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from tfinspect.execute import batch
 from tfinspect.execute.batch import Leaf
 from tfinspect.record import Array, Evidence, as_real, is_numeric
+from tfinspect.record.scan import CELLS_MOST, TEXT_MOST
 
 CHUNK_CELLS = 1 << 22
 
@@ -20,6 +22,10 @@ class Data:
     parts: dict[str, Any]
     offset: int = 0
     """Where the call's first row lies in them, after a `validation_split`."""
+    batch_size: Any = None
+    """As the user gave it."""
+    finder: Callable[[Sequence[int]], Evidence] | None = None
+    """Names the samples in some rows of the batch, where no array can be searched for them."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,7 @@ class Table:
     batch: Array
     whole: Array | None
     frame: Any
+    data: Data | None = None
 
     @property
     def width(self) -> int:
@@ -73,8 +80,8 @@ def table_of(leaf: Leaf, data: Data | None) -> Table | None:
     ):
         whole = source.astype(np.float64).to_numpy()  # Nullable columns mark gaps with `pd.NA`.
     if whole is None or not whole.ndim or whole[:1].size != values[:1].size:
-        return Table(leaf, values, None, None)
-    return Table(leaf, values, whole, source)
+        return Table(leaf, values, None, None, data)
+    return Table(leaf, values, whole, source, data)
 
 
 class Samples:
@@ -85,15 +92,19 @@ class Samples:
         self._known = [(t, t.whole) for t in tables if t is not None and t.whole is not None]
         self._first_sample = first_sample
         self._found: dict[int, int | None] = {}
+        self._finder = next((t.data.finder for t in tables if t and t.data), None)
 
     def of(self, rows: Sequence[int] | None) -> Evidence:
+        if rows and self._finder:
+            return self._finder(rows)
         samples = [self._sample(row) for row in rows or ()] if self._known else []
         found = tuple(sample for sample in samples if sample is not None)
         if not found or len(found) < len(samples):
             return Evidence()
         index = next((t.frame.index for t, _ in self._known if hasattr(t.frame, "iloc")), None)
         labels = None if index is None else tuple(str(index[sample]) for sample in found)
-        return Evidence(found, None if labels == tuple(map(str, found)) else labels)
+        cells = cells_of([table.frame for table, _ in self._known], found[0])
+        return Evidence(found, None if labels == tuple(map(str, found)) else labels, given=cells)
 
     def _sample(self, row: int) -> int | None:
         """Of identical samples, the one in the unshuffled place, else the first not yet taken."""
@@ -116,6 +127,15 @@ class Samples:
                 candidates = candidates[_same(cells[candidates, start:stop], wanted[start:stop])]
                 start = stop
         return candidates
+
+
+def cells_of(parts: Sequence[Any], position: int) -> tuple[tuple[str, str], ...]:
+    """One row of the frames and series among `parts`: each column's name and value, as text."""
+    frames = (part for part in parts if hasattr(part, "iloc"))
+    rows = (frame.iloc[position : position + 1] for frame in frames)
+    named = (row.items() if hasattr(row, "columns") else [(row.name or "", row)] for row in rows)
+    cells = itertools.islice(itertools.chain.from_iterable(named), CELLS_MOST)
+    return tuple((str(name), str(cell.iloc[0])[:TEXT_MOST]) for name, cell in cells)
 
 
 def _same(cells: Array, wanted: Array) -> Array:

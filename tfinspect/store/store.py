@@ -3,11 +3,13 @@
 import threading
 from collections.abc import Sequence
 from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
 from tfinspect import progress
 from tfinspect.execute import batch
 from tfinspect.private import tf_private
 from tfinspect.record import Array, Call, Dump, NotKeptError, Start, Step, Trace
+from tfinspect.record.scan import OnProgress
 from tfinspect.store.kept import Kept
 from tfinspect.store.shelf import Shelf
 
@@ -30,6 +32,15 @@ class OpenCall(Protocol):
     def resume(self) -> None: ...
 
 
+class Rescan(Protocol):
+    """Scans the data of one call."""
+
+    @property
+    def obstacle(self) -> str | None: ...
+
+    def __call__(self, on_progress: OnProgress) -> Any: ...
+
+
 class Store:
     """Answers for a `Run`. Its `Recording` puts the calls and steps in."""
 
@@ -37,6 +48,7 @@ class Store:
         self.memory, self.calls, self.shelf = memory, calls, Shelf(memory)
         self._open = open_calls
         self._fingerprints: dict[Call, object] = {}
+        self._rescans: WeakKeyDictionary[Call, Rescan] = WeakKeyDictionary()
         self._replaying = threading.RLock()
 
     @property
@@ -93,6 +105,20 @@ class Store:
         drawn = (snapshot.draws.get(tap) for tap in kept.executable.random_draws)
         values = {path: tf_private.view(value) for path, value in snapshot.variables.items()}
         return Start(values, list(map(tf_private.view, batch.tensors_in(list(drawn)))))
+
+    def note_rescan(self, call: Call, rescan: Rescan) -> None:
+        self._rescans[call] = rescan
+
+    def can_scan(self, step: Step) -> bool:
+        return step.owner in self._rescans and self._rescans[step.owner].obstacle is None
+
+    def scan(self, step: Step, on_progress: OnProgress) -> Any:
+        if step.owner not in self._rescans:
+            raise NotKeptError(
+                "This call's data is not known. Call tfinspect.scan(model, x, y) yourself."
+            )
+        self._refuse_during_call("The data can be scanned")
+        return self._rescans[step.owner](on_progress)
 
     def can_restore(self, step: Step) -> bool:
         kept = self.shelf.get(step)

@@ -108,6 +108,12 @@ class SavedSource:
             raise NotKeptError(f"{missing}. It has those of these steps: {kept}.")
         return self._starts[step]
 
+    def can_scan(self, step: Step) -> bool:
+        return False
+
+    def scan(self, step: Step, on_progress: object) -> Any:
+        raise NotKeptError("A saved run has neither the model nor its data.")
+
     def can_restore(self, step: Step) -> bool:
         return False
 
