@@ -40,7 +40,7 @@ def test_cudnn_is_a_draw_only_with_dropout_and_is_never_tapped(dropout):
     assert executable.reruns_exactly == (not dropout)
 
 
-@pytest.mark.parametrize("in_branch", [False])
+@pytest.mark.parametrize("in_branch", [False, True])
 def test_raw_bytes_in_reserve_outputs_are_not_recorded(kernel, in_branch):
     kernel("FusedBatchNormV3", lambda real, _: [*real()[:5], tf.fill([4], np.nan)])
 

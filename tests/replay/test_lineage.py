@@ -50,9 +50,7 @@ def test_rows_follow_the_batch_axis_even_in_a_square_tensor(move):
     assert step.run.origin.rows == (5,)
 
 
-@pytest.mark.parametrize(
-    "drop", [lambda x: tf.reduce_min(x, 0), lambda x: x[5], lambda x: -tf.transpose(x) @ x]
-)
+@pytest.mark.parametrize("drop", [lambda x: tf.reduce_min(x, 0), lambda x: -tf.transpose(x) @ x])
 def test_a_tensor_without_a_batch_axis_has_no_rows(drop):
     x = np.ones((8, 8), "float32")
     x[5, 2] = -1.0

@@ -13,7 +13,6 @@ from tfinspect.graph.program import READS, Program
 from tfinspect.graph.variants import Tap
 from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Tensor
-from tfinspect.record import Harm
 from tfinspect.record.ops import facts_of
 from tfinspect.replay import decisions, draws, kernels
 from tfinspect.replay.observer import Frame, Observer
@@ -40,8 +39,8 @@ class Interpreter:
         self._constants: dict[Op, Tensor] = {}
         self._logits: dict[Op, Tensor] = {}
         self._reads: dict[Op, Op] = {}
-        self.failed_checks: list[Harm] = []
-        """The non-finite values that a check of the user's met, which ends the replay."""
+        self.failed_check: tuple[Op, Value] | None = None
+        """A check of the user's that a non-finite value made raise, and what it tested."""
 
     def run(self, frame: Frame, arguments: Sequence[Value]) -> list[Value]:
         body = frame.body
@@ -81,11 +80,11 @@ class Interpreter:
         if op.type in BRANCHES:
             given = self.run(self._enter(op, frame, _branch(op, inputs[0].tensor)), inputs[1:])
             return [replace(v, decided=decisions.everywhere(v, inputs[0])) for v in given]
-        if op.type == "Assert" and not frame.xla and not _is_true(inputs[0].tensor):
-            self._note_check(op, inputs[0])
-            if self.failed_checks:
-                self.observer.failed(op, frame, inputs[:1])
-                self._end(f"Assert ({op.name}), which fails")
+        raises = op.type == "Assert" and not frame.xla and not _is_true(inputs[0].tensor)
+        if raises and self._recorder.non_finite_behind(inputs[0].serials):
+            self.failed_check = op, inputs[0]
+            self.observer.failed(op, frame, inputs[:1])
+            self._end(f"Assert ({op.name}), which fails")
         if op.type in ("Identity", "IdentityN") and any(v.summary is None for v in inputs):
             return inputs  # Handles and lists pass as they are.
         effect = self._program.effect(op, frame.body)
@@ -106,14 +105,9 @@ class Interpreter:
         except tf.errors.OpError as error:
             reason = error.message.splitlines()[0].rpartition("}} ")[2]
             if op.type.startswith("CheckNumerics"):
-                self._note_check(op, inputs[0])
+                self.failed_check = op, inputs[0]
             self.observer.failed(op, frame, inputs)
             self._end(f"{op.type} ({op.name}), which fails: {reason}")
-
-    def _note_check(self, op: Op, tested: Value) -> None:
-        for serial in self._recorder.non_finite_behind(tested.serials):
-            nan = self._recorder.drafts[serial].summary.nan > 0
-            self.failed_checks.append(Harm("check", op.type, nan, serial))
 
     def _end(self, where: str) -> NoReturn:
         self._recorder.note(f"The replay ends at {where}{'' if where.endswith('.') else '.'}")

@@ -4,7 +4,7 @@ Doing this while the values are at hand is what lets blame work later without th
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from tfinspect.graph.body import Op
 from tfinspect.private import tf_private
 from tfinspect.record import Array, Birth, as_real, is_numeric
 from tfinspect.record.ops import Flow, facts_of
-from tfinspect.replay import kernels, rows
+from tfinspect.replay import cells, kernels, rows
 from tfinspect.replay.value import Taint, Value
 
 # The first executed birth wins the blame, so the later ones in a tensor can be let go.
@@ -81,7 +81,6 @@ def _of_kind(output: Output, nan: bool, whole: bool, births: list[Birth], source
 def _birth(
     output: Output, born: Array, nan: bool, births: list[Birth], constants: list[int], source: Any
 ) -> Birth:
-    element = tuple(int(i) for i in np.unravel_index(np.argmax(born), born.shape))
     parents: set[int] = set()
     if nan:
         infinite = _carriers(output, False, births)
@@ -98,16 +97,21 @@ def _birth(
     )
     if source is None or (source == "adapted" and not passed_on):
         source = "constant" if passed_on else "op"
-    return Birth(
-        dump=output.value.serials[0],
+    source = "variable" if source == "adapted" else source
+    return located(Birth(output.value.serials[0], 0, source, tuple(sorted(parents))), output, born)
+
+
+def located(birth: Birth, output: Output, born: Array) -> Birth:
+    """The same birth, described by the masked elements of its output."""
+    element = tuple(int(i) for i in np.unravel_index(np.argmax(born), born.shape))
+    return replace(
+        birth,
         result=float(as_real(output.array)[element]),
-        source="variable" if source == "adapted" else source,
-        parents=tuple(sorted(parents)),
         count=int(np.count_nonzero(born)),
         element=element,
         operands=_operands(output, element),
         rows=rows.batch_rows(born, output.value.rows),
-        cells=rows.cells_under(born, _blamed_cells(output)),
+        cells=cells.cells_under(born, _blamed_cells(output)),
     )
 
 
@@ -115,7 +119,7 @@ def _blamed_cells(output: Output) -> Sequence[Array]:
     if output.op.type in ("RealDiv", "Div") and output.inputs[1].summary:
         divisor = output.inputs[1]
         if divisor.summary and divisor.summary.zero:
-            return [np.broadcast_to(cells, output.array.shape) for cells in divisor.cells]
+            return [np.broadcast_to(each, output.array.shape) for each in divisor.cells]
     return output.value.cells
 
 
@@ -173,11 +177,12 @@ def reach(output: Output, position: int, mask: Array) -> Array:
         tensors = [value.tensor for value in inputs]
         if (moved := kernels.move(output.op, tensors, {position: mask}, output.slot)) is not None:
             return np.asarray(moved != 0)
-    touched, layout = rows.marked(mask, inputs[position].rows), output.value.rows
-    if touched is None or layout is None or layout.axis is None or layout.size != touched.size:
+    touched, layout = rows.batch_rows(mask, inputs[position].rows), output.value.rows
+    if touched is None or layout is None or layout.axis is None:
         return _EVERYWHERE
+    owners = layout.owners_along()
     spread = [-1 if axis == layout.axis else 1 for axis in range(len(shape))]
-    return np.repeat(touched, layout.stride).reshape(spread)
+    return np.asarray(np.isin(owners + layout.offset, touched) | (owners < 0)).reshape(spread)
 
 
 def _operands(output: Output, element: tuple[int, ...]) -> tuple[float, ...]:

@@ -1,81 +1,198 @@
-"""Follow values into and out of tensor lists and optionals, which loops and branches use."""
+"""Follow values into and out of tensor lists and optionals, which loops and branches use.
 
-from collections.abc import Sequence
+A container's entries are values without their tensors, so each of their marks has a mask.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
 
 from tfinspect.graph.body import Op
-from tfinspect.replay.value import Value
+from tfinspect.private import tf_private
+from tfinspect.private.tf_private import Tensor
+from tfinspect.record import Array, Birth
+from tfinspect.replay import lineage, rows, shares
+from tfinspect.replay.value import Rows, Value
+
+Key = TypeVar("Key")
+Items = Mapping[int, Value]
+Piece = tuple[int | slice, Value]
+"""An entry, and where it lies along the first axis of a tensor."""
 
 _ANY = -1
+"""The one key of a container whose structure is not known, such as an encoded ragged tensor."""
+_FRESH = frozenset({"TensorListReserve", "EmptyTensorList", "ZerosLike", "OptionalNone"})
 
 
-def contents(op: Op, inputs: Sequence[Value]) -> dict[int, Value]:
-    """The entries of the container that an op gives.
-
-    A list is used once and then replaced by its successor, so its entries are updated in place.
-    """
-    items = inputs[0].items if inputs else None
-    if items is not None:
-        if op.type == "TensorListSetItem":
-            items[int(inputs[1].tensor)] = _entry(inputs[2])
-            return items
-        if op.type == "TensorListPushBack":
-            items[len(items) - (_ANY in items)] = _entry(inputs[1])
-            return items
-        if op.type == "TensorListPopBack":
-            return items
-    if op.type == "TensorListFromTensor":
-        return {_ANY: _one_of(inputs[0])}
-    entries = [entry for value in inputs for entry in _entries(value) if entry.data or entry.taint]
-    if op.type in ("TensorListReserve", "EmptyTensorList", "ZerosLike") or not entries:
+def contents(op: Op, inputs: Sequence[Value], slot: int, births: Sequence[Birth]) -> Items:
+    """The entries of the container that an op gives."""
+    if op.type in _FRESH or not inputs:
         return {}
-    return {_ANY: _merged(entries)}
+    items = inputs[0].items or {}
+    if (key := _key_read(op, inputs, slot)) is not None:  # A list in a list, as nested loops make.
+        return items.get(key, Value(None)).items or _blanket([items[_ANY]] if _ANY in items else [])
+    if op.type == "TensorListSetItem":
+        return {**items, int(inputs[1].tensor): _entry(inputs[2], births)}
+    if op.type == "TensorListPushBack":
+        return {**items, _length(inputs[0]): _entry(inputs[1], births)}
+    if op.type in ("TensorListPopBack", "TensorListResize"):
+        length = int(inputs[1].tensor) if "Resize" in op.type else _length(inputs[0]) - 1
+        return {key: entry for key, entry in items.items() if key < length}
+    if op.type == "OptionalFromValue":
+        return {key: _entry(value, births) for key, value in enumerate(inputs)}
+    if op.type == "AddN":
+        terms = [value.items or {} for value in inputs]
+        return {key: _sum([t[key] for t in terms if key in t]) for key in set().union(*terms)}
+    if op.type == "TensorListScatterIntoExistingList":
+        return {**items, **_unstacked(op, inputs[1:], births)}
+    if op.type.startswith(("TensorListFromTensor", "TensorListScatter", "TensorListSplit")):
+        return _unstacked(op, inputs, births)
+    return _blanket(inputs)
 
 
-def taken_out(op: Op, inputs: Sequence[Value]) -> list[Value]:
-    """What an op reads from a container, to stand as its inputs."""
-    items = inputs[0].items
-    assert items is not None
-    entry = None
+def rows_of(op: Op, inputs: Sequence[Value], outputs: Sequence[Tensor], slot: int) -> Rows | None:
+    """An encoded ragged tensor has rows like any other tensor. A list has them in its entries."""
+    if (key := _key_read(op, inputs, slot)) is not None:
+        return (inputs[0].items or {}).get(key, Value(None)).rows
+    return rows.rows_of(op, inputs, outputs, slot) if "Ragged" in op.type else None
+
+
+def taken_out(op: Op, inputs: Sequence[Value], slot: int, tensor: Tensor) -> Value | None:
+    """What an op's output was while it lay in the container. `None` if it is not from an entry."""
+    items, shape = inputs[0].items or {}, tf_private.shape_of(tensor)
+    if op.type in ("TensorListLength", "TensorListElementShape", "OptionalHasValue"):
+        return None
+    if (key := _key_read(op, inputs, slot)) is not None and _ANY not in items:
+        entry = items.get(key)
+    elif _ANY not in items and (pieces := _pieces(op, inputs, slot, shape)) is not None:
+        entry = _joined(pieces, shape)
+    elif entry := _blanket(inputs).get(_ANY):
+        decided = dict.fromkeys(entry.decided, np.broadcast_to(True, shape))
+        entry = replace(entry, rows=inputs[0].rows, decided=decided)
+    return entry and replace(entry, tensor=tensor, shape=shape, items=None)
+
+
+def _key_read(op: Op, inputs: Sequence[Value], slot: int) -> int | None:
+    """Which entry an output is, if it is one whole."""
     if op.type == "TensorListGetItem":
-        entry = items.get(int(inputs[1].tensor), items.get(_ANY))
-    elif op.type == "TensorListPopBack":
-        entry = items.pop(len(items) - (_ANY in items) - 1, None) if items else None
-    if entry is None and op.type in ("TensorListLength", "TensorListElementShape"):
-        return []
-    entry = entry or (_merged(list(items.values())) if items else None)
-    if entry is None:
-        return []
-    if op.type == "TensorListStack" and entry.rows and entry.rows.axis is not None:
-        rows = entry.rows._replace(axis=entry.rows.axis + 1)
-        return [replace(entry, rows=rows, shape=(0, *entry.shape))]
-    return [entry]
+        return int(inputs[1].tensor)
+    if op.type == "TensorListPopBack" and slot == 1:
+        return _length(inputs[0]) - 1
+    return slot if op.type == "OptionalGetValue" else None
 
 
-def _entries(value: Value) -> list[Value]:
-    return [_entry(value)] if value.items is None else list(value.items.values())
+def _length(container: Value) -> int:
+    return int(tf_private.run_op("TensorListLength", 1, [container.tensor], ())[0])
 
 
-def _entry(value: Value) -> Value:
-    if value.items is not None:  # A list inside a list, as nested loops make.
-        return _merged(list(value.items.values())) if value.items else Value(None)
-    return replace(value, tensor=None, cells=(), decided={})
+def _entry(value: Value, births: Sequence[Birth]) -> Value:
+    taint = {birth: lineage.mask_of(value, birth, births[birth].nan) for birth in value.taint}
+    return replace(value, tensor=None, summary=None, taint=dict(taint))
 
 
-def _one_of(stacked: Value) -> Value:
-    rows = stacked.rows
-    if rows is not None:
-        rows = rows._replace(axis=rows.axis - 1) if rows.axis else None
-    taint = dict.fromkeys(stacked.taint)
-    return Value(None, stacked.serials, None, stacked.shape[1:], taint, rows, data=stacked.data)
+def _unstacked(op: Op, inputs: Sequence[Value], births: Sequence[Birth]) -> Items:
+    whole, count = _entry(inputs[0], births), tf_private.shape_of(inputs[0].tensor)[0]
+    if op.type == "TensorListSplit":
+        lengths = tf_private.view(inputs[2].tensor).tolist()
+        ends = enumerate(np.cumsum(lengths).tolist())
+        return {key: _part(whole, slice(end - lengths[key], end)) for key, end in ends}
+    keys = tf_private.view(inputs[1].tensor).tolist() if "Scatter" in op.type else range(count)
+    return {key: _part(whole, index) for index, key in enumerate(keys)}
 
 
-def _merged(entries: list[Value]) -> Value:
+def _part(whole: Value, index: int | slice) -> Value:
+    def cut(masks: Mapping[Key, Array | None]) -> dict[Key, Array]:
+        parts = {key: np.asarray(mask[index]) for key, mask in masks.items() if mask is not None}
+        return {key: part for key, part in parts.items() if part.any()}
+
+    layout = rows.of_part(whole.rows, index)
+    if whole.items is not None:
+        return replace(whole, rows=layout)
+    return replace(
+        whole,
+        shape=np.broadcast_to(0, whole.shape)[index].shape,
+        taint=dict(cut(whole.taint)),
+        decided=cut(whole.decided),
+        rows=layout,
+        cells=tuple(np.asarray(cells[index]) for cells in whole.cells),
+        shares={birth: share.part(index) for birth, share in whole.shares.items()},
+    )
+
+
+def _pieces(
+    op: Op, inputs: Sequence[Value], slot: int, shape: tuple[int, ...]
+) -> list[Piece] | None:
+    """The entries that an op joins into one tensor."""
+    items = inputs[0].items or {}
+    if op.type in ("TensorListStack", "TensorListGather"):
+        keys = tf_private.view(inputs[1].tensor).tolist() if "Gather" in op.type else None
+        placed = enumerate(range(shape[0]) if keys is None else keys)
+        return [(index, items[key]) for index, key in placed if key in items]
+    if op.type.startswith("TensorListConcat") and slot == 0:
+        entries = [items[key] for key in sorted(items)]
+        ends = np.cumsum([0, *(entry.shape[0] for entry in entries)]).tolist()
+        if ends[-1] == shape[0]:
+            return list(zip(map(slice, ends, ends[1:]), entries, strict=True))
+    return None
+
+
+def _joined(pieces: Sequence[Piece], shape: tuple[int, ...]) -> Value | None:
+    def join(masks_of: Callable[[Value], Mapping[Key, Array | None]]) -> dict[Key, Array]:
+        joined: dict[Key, Array] = {}
+        for index, entry in pieces:
+            for key, mask in masks_of(entry).items():
+                if key not in joined:
+                    joined[key] = np.zeros(shape, bool)
+                joined[key][index] = True if mask is None else mask
+        return joined
+
+    if not pieces:
+        return None
+    return replace(
+        _merged([entry for _, entry in pieces]),
+        taint=dict(join(lambda entry: entry.taint)),
+        decided=join(lambda entry: entry.decided),
+        rows=rows.of_joined([(index, entry.rows) for index, entry in pieces], shape[0]),
+    )
+
+
+def _sum(entries: Sequence[Value]) -> Value:
+    """Gradients that reach a list by several ways are added up, entry by entry."""
+    if len(entries) == 1:
+        return entries[0]
+    if any(entry.items is not None for entry in entries):
+        terms = [entry.items or {} for entry in entries]
+        items = {key: _sum([t[key] for t in terms if key in t]) for key in set().union(*terms)}
+        return replace(entries[0], items=items)
+    total = _merged(entries)
+    for birth in total.taint:
+        masks = [entry.taint[birth] for entry in entries if birth in entry.taint]
+        if all(mask is not None for mask in masks):
+            total.taint[birth] = np.logical_or.reduce(np.array(masks))
+    return replace(total, rows=next((entry.rows for entry in entries if entry.rows), None))
+
+
+def _blanket(values: Iterable[Value]) -> Items:
+    """One entry that stands for all that these values hold, wherever in them it lies."""
+    entries = [
+        entry
+        for value in values
+        for entry in ([value] if value.items is None else _blanket(value.items.values()).values())
+        if entry.data or entry.taint
+    ]
+    return {_ANY: _merged(entries)} if entries else {}
+
+
+def _merged(entries: Sequence[Value]) -> Value:
+    """With no masks: each birth may account for any non-finite element of its kind."""
     return Value(
         None,
-        tuple(serial for entry in entries for serial in entry.serials),
+        tuple(dict.fromkeys(serial for entry in entries for serial in entry.serials)),
         shape=entries[0].shape,
         taint={birth: None for entry in entries for birth in entry.taint},
-        rows=entries[0].rows,
         data=any(entry.data for entry in entries),
+        decided={key: np.asarray(True) for entry in entries for key in entry.decided},
+        shares=shares.pooled(entries),
     )

@@ -14,10 +14,10 @@ from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Tensor
 from tfinspect.record import IndexFault, Node, Summary, summarise
 from tfinspect.record.ops import facts_of
-from tfinspect.replay import decisions, indices, lineage, lists, rows
+from tfinspect.replay import cells, decisions, indices, lineage, lists, rows, shares
 from tfinspect.replay.heap import Heap
 from tfinspect.replay.recorder import Draft, Recorder
-from tfinspect.replay.value import Decision, Rows, Slot, Value
+from tfinspect.replay.value import Rows, Slot, Value
 
 _SHAPE_ONLY = frozenset(
     {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike", "VariableShape"}
@@ -47,8 +47,8 @@ class Observer:
         self._heap = Heap()
         self._taken: set[str] = set()
         self._nodes: dict[Hashable, Node] = {}
-        self.decisive: dict[Decision, None] = {}
-        """The decisions that reached a loss, or that made an op raise."""
+        self.decisive: list[Value] = []
+        """The losses that a NaN decided, and such inputs of an op that raised."""
 
     def name(self, op: Op, frame: Frame) -> str:
         """The op's name in the record. Two bodies may use the same one for different ops."""
@@ -74,10 +74,10 @@ class Observer:
     def batch(self, name: str, tensor: Tensor, layout: Rows | None, leaf: int | None) -> Value:
         if tensor is None or tensor.dtype == tf.variant:
             return Value(tensor, rows=Rows(None, None), data=True)
-        if layout is not None and layout.axis == 0 and layout not in self._rows:
+        if leaf is not None and layout is not None and layout not in self._rows:
             self._rows.append(layout)
-        cells = () if leaf is None else rows.first_cells(leaf, tf_private.shape_of(tensor))
-        value = Value(tensor, rows=layout, cells=cells, data=True)
+        columns = () if leaf is None else cells.first_cells(leaf, tf_private.shape_of(tensor))
+        value = Value(tensor, rows=layout, cells=columns, data=True)
         op = Op(name, "Placeholder", (), (name,), {})
         return self._dump(op, self._node(op, Frame(self._program.top), True, phase="input"), value)
 
@@ -95,33 +95,46 @@ class Observer:
         variable: str | None = None,
     ) -> list[Value]:
         data = drawn or (op.type not in _SHAPE_ONLY and any(value.data for value in inputs))
-        from_iterator = "IteratorGetNext" in op.type
-        containers = inputs
-        if inputs and inputs[0].items is not None and any(t.dtype != tf.variant for t in tensors):
-            inputs = lists.taken_out(op, inputs)
-            from_iterator = any(value.rows == Rows(None, None) for value in containers)
+        # What comes out of an optional that came with the batch, or from an iterator, is input.
+        is_input = "IteratorGetNext" in op.type or (
+            bool(inputs) and op.type == "OptionalGetValue" and _is_unopened(inputs[0])
+        )
         values, reserves_from = [], facts_of(op.type).reserves_from or len(tensors)
         for slot, tensor in enumerate(tensors):
             # A handle that an op makes may name one of the user's resources, so it is dropped.
             value = Value(None if tensor.dtype == tf.resource else tensor, data=data)
             values.append(value)
+            if tensor.dtype == tf.resource or slot >= reserves_from:
+                continue
+            shape = tf_private.shape_of(tensor)
             if tensor.dtype == tf.variant:
-                value.items = lists.contents(op, containers)
-                value.rows = Rows(None, None) if from_iterator else None
-            elif tensor.dtype != tf.resource and slot < reserves_from:
-                shape = tf_private.shape_of(tensor)
-                if from_iterator:
-                    value.rows = Rows(0, shape[0]) if shape else None
-                    node = self._node(op, frame, True, phase="input")
-                else:
-                    value.rows = rows.rows_of(op, inputs, shape) if data else None
-                    if data and value.rows is None:
-                        replica = op.label.inside(frame.caller).replica if self._rows[1:] else 0
-                        own = self._rows[replica or 0 :][:1]
-                        value.rows = rows.rows_of_noise(op, shape, own[0] if own else None)
-                    node = self._node(op, frame, data, variable=variable)
+                value.items = lists.contents(op, inputs, slot, self._recorder.births)
+                value.rows = (
+                    Rows(None, None) if is_input else lists.rows_of(op, inputs, tensors, slot)
+                )
+            elif is_input:
+                value.rows = Rows(0, shape[0]) if shape else None
+                self._dump(op, self._node(op, frame, True, phase="input"), value, (), slot, frame)
+            elif inputs and inputs[0].items is not None:
+                self._take_out(op, frame, lists.taken_out(op, inputs, slot, tensor), value, slot)
+            else:
+                value.rows = rows.rows_of(op, inputs, tensors, slot) if data else None
+                if data and value.rows is None:
+                    replica = op.label.inside(frame.caller).replica if self._rows[1:] else 0
+                    own = self._rows[replica or 0 :][:1]
+                    value.rows = rows.rows_of_noise(op, shape, own[0] if own else None)
+                node = self._node(op, frame, data, variable=variable)
                 self._dump(op, node, value, inputs, slot, frame)
         return values
+
+    def _take_out(self, op: Op, frame: Frame, entry: Value | None, value: Value, slot: int) -> None:
+        """An op that reads a container hands on its entry as an identity would."""
+        if entry is not None:
+            if not entry.serials:
+                return  # It is a reserve output.
+            entry.summary, value.rows = summarise(tf_private.view(value.tensor)), entry.rows
+        node, inputs = self._node(op, frame, value.data), [entry] if entry else []
+        self._dump(replace(op, type="Identity"), node, value, inputs, slot, frame)
 
     def read(self, op: Op, frame: Frame, slot: Slot) -> Value:
         """A variable's value. Its first reading is where a value that came in bad is born."""
@@ -155,7 +168,7 @@ class Observer:
                     stray.bound,
                     int(stray.where.sum()),
                     rows.batch_rows(stray.where, index.rows),
-                    rows.cells_under(stray.where, index.cells),
+                    cells.cells_under(stray.where, index.cells),
                     of_segments=indexing.kind == "segments",
                 )
         return None
@@ -164,7 +177,7 @@ class Observer:
         """An empty dump that stands for an op whose kernel raised."""
         serials = tuple(serial for value in inputs for serial in value.serials)
         node = self._node(op, frame, True)
-        self.decisive.update((decision, None) for value in inputs for decision in value.decided)
+        self.decisive += [value for value in inputs if value.decided]
         draft = Draft(node, 0, frame.iterations, (0,), "float32", Summary(0), serials, ())
         self._recorder.add(draft, np.zeros(0, np.float32))
 
@@ -183,22 +196,24 @@ class Observer:
         if value.summary is None:
             value.summary = (unchanged and inputs and inputs[0].summary) or summarise(array)
         if inputs and value.data:
-            value.cells = rows.cells_of(op, inputs, slot, value)
+            value.cells = cells.cells_of(op, inputs, slot, value)
+        output = lineage.Output(op, inputs, slot, value, array)
         if value.summary.non_finite and op.type != "Const":
             if op.type == "ReadVariableOp" and inputs:
                 value.taint = inputs[0].taint
             else:
                 source = {"input": "input", "weights": "variable"}.get(node.phase)
-                output = lineage.Output(op, inputs, slot, value, array)
                 source = source or ("adapted" if op.label.adapted else None)
                 value.taint = lineage.trace_back(output, recorder.births, source)
         # A gradient depends on a decision only if the loss does, and that is noted here.
         may_be_decided = node.phase != "backward" and op.type not in _SHAPE_ONLY
         if may_be_decided and any(read.taint or read.decided for read in inputs):
-            output = lineage.Output(op, inputs, slot, value, array)
             value.decided = decisions.marks(output, recorder.births)
-            if node.phase == "loss" and array.ndim == 0 and node.loop is None:
-                self.decisive.update(dict.fromkeys(value.decided))
+            is_whole = array.ndim == 0 and node.loop is None and value.rows is None
+            if value.decided and node.phase == "loss" and is_whole:
+                self.decisive.append(value)
+        if value.taint or any(read.shares for read in inputs):
+            value.shares = shares.carried(output, recorder.births)
         draft = Draft(
             node,
             slot,
@@ -213,3 +228,7 @@ class Observer:
         if not unchanged:
             self._heap.note(array.nbytes)
         return value
+
+
+def _is_unopened(optional: Value) -> bool:
+    return optional.rows is not None and optional.rows.size is None

@@ -1,7 +1,7 @@
 """Collect the dumps of one replay, and keep values within a budget."""
 
-from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -82,6 +82,24 @@ class Recorder:
             ):
                 pending.extend(draft.inputs)
         return found
+
+    def settle_births(self, narrowed: Mapping[int, Birth], harms: Iterable[Harm]) -> None:
+        """Describe each harmful birth by the elements that did the harm.
+
+        An op in a loop may fail once for each row. The first of those births gets all the rows.
+        """
+        self.births[:] = [narrowed.get(number, birth) for number, birth in enumerate(self.births)]
+        held = (h.births or self.drafts[h.dump].births for h in harms if h.dump in self.drafts)
+        reached = {number for births in held for number in births}
+        turns = defaultdict(list)
+        for number in sorted(reached.union(*(self.births[n].parents for n in reached))):
+            birth = self.births[number]
+            draft = self.drafts[birth.dump]
+            if birth.rows and birth.source == "op" and (draft.iterations or not birth.rows[1:]):
+                turns[draft.node.place, draft.node.replica, birth.nan].append(number)
+        for first, *later in turns.values():
+            rows = {row for number in (first, *later) for row in self.births[number].rows or ()}
+            self.births[first] = replace(self.births[first], rows=tuple(sorted(rows)))
 
     @property
     def crowded(self) -> bool:

@@ -1,6 +1,7 @@
 """One traced step and its inputs in, one recorded step out."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from tfinspect.graph.program import Program
 from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Tensor
 from tfinspect.record import Harm, Role
+from tfinspect.replay import shares, uneven
 from tfinspect.replay.interpreter import Interpreter, StopReplayError
 from tfinspect.replay.kernels import Table
 from tfinspect.replay.observer import Frame
@@ -49,7 +51,7 @@ def replay(
 ) -> list[Harm]:
     """Fill `recorder` with the step's dumps, and give the harm that the step did."""
     interpreter = Interpreter(program, known, recorder)
-    observer, slots = interpreter.observer, []
+    observer, slots, layouts = interpreter.observer, [], _layouts(feeds, arguments)
 
     def value_of(position: int, argument: Argument) -> Value:
         if isinstance(argument, Slot):
@@ -63,7 +65,8 @@ def replay(
         if argument is not None and argument.dtype == tf.resource:
             raise TypeError("A replay takes values only, never a handle.")
         if position in feeds:
-            return observer.batch(feeds[position].name, argument, *feeds[position][1:])
+            feed = feeds[position]
+            return observer.batch(feed.name, argument, layouts[position], feed.leaf)
         name = program.top.arguments[position]
         return Value(None) if argument is None else observer.captured(name, argument)
 
@@ -73,15 +76,39 @@ def replay(
         outputs = interpreter.run(Frame(program.top), values)
     ends = [(*result, value, False) for result, value in zip(results, outputs, strict=False)]
     ends += [(s.role, s.name, s.value, s.is_buffer) for s in slots if s.value and s.was_harmed]
-    harms = [
-        Harm(role, name, value.summary.nan > 0, value.serials[0], is_buffer)
+    harmed = {
+        Harm(role, name, value.summary.nan > 0, value.serials[0], is_buffer): value
         for role, name, value, is_buffer in ends
         if value.summary and value.summary.non_finite
-    ]
-    left = [*outputs, *(slot.value for slot in slots if slot.value and slot.written)]
-    used = {*observer.decisive, *(decision for value in left for decision in value.decided)}
-    harms += [Harm("decision", d.op_type, True, d.operand, births=(d.birth,)) for d in sorted(used)]
-    return harms + interpreter.failed_checks
+    }
+    written = (slot.value for slot in slots if slot.value and slot.written)
+    decided = [value for value in (*outputs, *written, *observer.decisive) if value.decided]
+    used = sorted({decision for value in decided for decision in value.decided})
+    harms = [*harmed, *(Harm("decision", op, True, at, births=(birth,)) for birth, at, op in used)]
+    if interpreter.failed_check:
+        check, tested = interpreter.failed_check
+        for serial in recorder.non_finite_behind(tested.serials):
+            harmed[Harm("check", check.type, recorder.drafts[serial].summary.nan > 0, serial)] = (
+                tested
+            )
+        harms += [harm for harm in harmed if harm.role == "check"]
+    with np.errstate(all="ignore"):
+        recorder.settle_births(dict(shares.narrowed([*harmed.values(), *decided])), harms)
+    return harms
+
+
+def _layouts(feeds: Mapping[int, Feed], arguments: Sequence[Argument]) -> dict[int, Rows | None]:
+    """Where the rows lie in each feed. A ragged or sparse tensor's parts tell that together."""
+    layouts = {position: feed.rows for position, feed in feeds.items()}
+    parts = defaultdict(list)
+    for position, feed in sorted(feeds.items()):
+        if feed.leaf is None:
+            parts[feed.name.rpartition("/")[0]].append(position)
+    for positions in parts.values():
+        if (whole := feeds[positions[0]].rows) is not None:
+            found = uneven.of_parts([arguments[position] for position in positions], whole)
+            layouts.update(zip(positions, found, strict=True))
+    return layouts
 
 
 def cleared(total: Tensor) -> Tensor:

@@ -1,10 +1,13 @@
 """What the interpreter knows about a tensor while it is alive."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from tfinspect.private.tf_private import Tensor
-from tfinspect.record import Array, Role, Summary
+from tfinspect.record import Array, Birth, Role, Summary
 
 Taint = dict[int, Array | None]
 """For each birth, a mask of the elements it accounts for. `None` is all of its kind."""
@@ -23,13 +26,61 @@ class Rows(NamedTuple):
     """Where the rows of the batch lie in a tensor."""
 
     axis: int | None
-    """`None` for the parts of a sparse or ragged batch: the next dense result has them first."""
+    """`None` with `only`, or if they are unplaced, as in the row splits of a ragged batch: the
+    next dense result then has them first."""
     size: int | None
     """How many rows this replica has. `None` until the first dense result shows it."""
     offset: int = 0
     """The rows that earlier replicas have."""
     stride: int = 1
     """Entries per row along the axis, after a reshape that folds other axes into it."""
+    owners: Array | None = None
+    """The row of each entry along the axis, if they are not in plain order. -1 is no row."""
+    only: int | None = None
+    """The row that the whole tensor belongs to, as inside `map_fn`. -1 once several are mixed."""
+
+    @property
+    def unplaced(self) -> "Rows":
+        return Rows(None, self.size, self.offset)
+
+    def owners_along(self) -> Array:
+        if self.owners is not None:
+            return self.owners
+        return np.repeat(np.arange(self.size or 0), self.stride)
+
+    def owned_by(self, axis: int, owners: Array) -> "Rows":
+        """The same batch in a tensor whose entries along `axis` belong to `owners`."""
+        in_order = (owners == np.arange(len(owners))) | (owners < 0)
+        is_plain = len(owners) == self.size and in_order.all()
+        return Rows(axis, self.size, self.offset, owners=None if is_plain else owners)
+
+    def single(self, row: int) -> "Rows":
+        return Rows(None, self.size, self.offset, only=row)
+
+
+class Born(NamedTuple):
+    """The elements of one birth, in order."""
+
+    owners: Array | None
+    """The row of the batch that each is in."""
+    narrowed: Callable[[Array], Birth]
+    """Describes the birth by some of them."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Share:
+    """How much of a birth with several elements a tensor holds."""
+
+    born: Born
+    held: Array
+    """For each of those elements, whether it got here."""
+    labels: Array | None
+    """Which of them each element of the tensor comes from, from 1, until several are combined."""
+    by_row: bool
+    """Whether each is still in its own row, so that dropping the row drops it."""
+
+    def part(self, index: int | slice) -> "Share":
+        return self if self.labels is None else replace(self, labels=np.asarray(self.labels[index]))
 
 
 @dataclass(slots=True, eq=False)
@@ -46,10 +97,12 @@ class Value:
     data: bool = False
     """Whether it depends on the values of the batch, a variable or a draw."""
     slot: "Slot | None" = None
-    items: "dict[int, Value] | None" = None
-    """The entries of a tensor list, without their tensors. Key -1 stands for any other entry."""
+    items: "Mapping[int, Value] | None" = None
+    """The entries of a tensor list or an optional, by position. A missing one is zeros."""
     decided: dict[Decision, Array] = field(default_factory=dict)
     """For each decision, a mask of the elements that depend on it."""
+    shares: dict[int, Share] = field(default_factory=dict)
+    """By birth."""
 
 
 @dataclass(slots=True, eq=False)
