@@ -75,7 +75,6 @@ def ask(method, run, **params):
 def use(run, path, edited):
     """What people do with a loaded run, with a close look at the dump that was edited."""
     position = edited[2] if edited[2:] and isinstance(edited[2], int) else 0
-    bins = "summary" not in edited  # They are laid out by the summary's range.
     for ignored in ((), "hide_padding"):
         run.ignored = ignored
         assert str(run)
@@ -88,7 +87,7 @@ def use(run, path, edited):
                 todo = [{"type": "step", "step": step.order}, {"type": "select", **place}]
                 if [other.order for other in run.steps].count(step.order) == 1:
                     ask("view", run, todo=todo, start=0, count=9, jumps=None)
-                    ask("values", run, **place, bins=bins, window={"columns": 4})
+                    ask("values", run, **place, bins=True, window={"columns": 4})
     with contextlib.suppress(NotKeptError):
         run.to_frame(run.find(tfinspect.has_inf_or_nan))
     run.save(path)

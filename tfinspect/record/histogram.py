@@ -29,7 +29,7 @@ def histogram(array: Array, summary: Summary) -> dict[str, Any]:
         return _named([], [], summary)
     if array.dtype.kind == "b":
         return _named(["False", "True"], [summary.zero, summary.size - summary.zero], summary)
-    if low == high:
+    if low >= high:
         return _named([number(low)], [summary.size - summary.non_finite], summary)
     if array.dtype.kind in "iu" and high - low < _BINS:
         bins = int(high - low) + 1
@@ -112,6 +112,8 @@ def _count(array: Array, low: float, high: float, bins: int, summary: Summary) -
             position *= np.float32(bins / (high - low))
         else:
             position = (np.divide(chunk, unit, dtype=np.float64) - low / unit) * scale
-        counts += np.bincount(position.astype(np.intp), minlength=bins + 1)[: bins + 1]
+        # A value that was recomputed, or read from a file, may stray from its summary.
+        places = np.clip(position.astype(np.intp), 0, bins)
+        counts += np.bincount(places, minlength=bins + 1)
     counts[bins - 1] += counts[bins]  # The maximum belongs to the last bin.
     return [int(count) for count in counts[:bins]]
