@@ -36,7 +36,7 @@ def health_findings(
 ) -> list[Finding]:
     """`steps` are the call's recorded steps that have been replayed."""
     # A harmed step has an error that says more, and validation would repeat what its fit shows.
-    sound = [step for step in steps if not (step.symptom and step.symptom.harms)]
+    sound = [step for step in steps if step.finite and not (step.symptom and step.symptom.harms)]
     if call.validation or not sound:
         return []
     sound.sort(key=lambda step: step.number)
