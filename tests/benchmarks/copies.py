@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -35,7 +36,9 @@ def one_fit(watched):
 def main():
     def measured(side):
         command = [sys.executable, "-m", __name__, side]
-        output = subprocess.run(command, capture_output=True, check=True, text=True).stdout
+        # oneDNN's allocator keeps what is freed, so the process would not show it.
+        environment = os.environ | {"TF_ENABLE_ONEDNN_OPTS": "0"}
+        output = subprocess.check_output(command, env=environment, stderr=subprocess.DEVNULL)
         return json.loads(output.splitlines()[-1])
 
     plain = measured("plain")

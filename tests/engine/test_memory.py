@@ -31,9 +31,26 @@ def test_snapshots_beyond_the_budget_go_to_disk_and_still_restore():
     start = model.get_weights()
     run = watched_fit(model, *data(80), {"memory": 0, "steps": range(10)})
     assert [step.number for step in run.steps] == list(range(10))
-    assert sum(not kept.is_spilled for kept in run.source.shelf.all()) == 2
+    assert all(kept.is_spilled for kept in run.source.shelf.all())
     run.restore(0)
     assert_identical(model.get_weights(), start)
+
+
+def test_beyond_the_budget_only_the_newest_snapshot_is_in_memory():
+    def count(batch, logs):
+        held.append(sum(not kept.is_spilled for kept in tfinspect.last().source.shelf.all()))
+
+    held, callback = [], keras.callbacks.LambdaCallback(on_train_batch_end=count)
+    options = {"callbacks": [callback], "epochs": 3, "validation_split": 0.2}
+    run = watched_fit(net(), *data(80), {"memory": 0}, **options)
+    assert set(held) == {1}
+    assert [step.call for step in run.steps if step.dumps] == ["fit", "evaluate"] * 2
+
+
+def test_frozen_weights_are_the_models_own_memory():
+    model = net(layers.Dense(10_000, trainable=False), Apply(lambda h: h[:, :2]))
+    run = watched_fit(model, *data())
+    assert all(kept.size < 1000 for kept in run.source.shelf.all())
 
 
 @pytest.mark.parametrize("steps_per_execution", [1, 4])

@@ -107,6 +107,8 @@ class WatchedCall:
             monitor.pass_over(steps)
             self.recording.note_gap(self.call, str(error))
             return
+        if self._trains and monitor.begins_sound_window:
+            self.recording.make_way()
         with_shares = monitor.before(execution, self._epoch, self._first_row)
         try:
             results.append(execution.run(with_shares))

@@ -88,6 +88,11 @@ class Weights:
         self._handles = {path: weakref.ref(v.handle) for path, v in variables.items()}
         self._uses = {path: variable.use for path, variable in variables.items()}
 
+    @property
+    def frozen(self) -> set[str]:
+        """The paths of those that the call does not write."""
+        return {path for path, use in self._uses.items() if not use.written}
+
     def _alive(self) -> dict[str, Tensor]:
         handles = {path: reference() for path, reference in self._handles.items()}
         return {path: handle for path, handle in handles.items() if handle is not None}

@@ -29,6 +29,11 @@ class Edits:
     def touched(self) -> frozenset[str]:
         return frozenset(self._touched)
 
+    @property
+    def assigned(self) -> frozenset[str]:
+        """Those of the touched variables that were surely written."""
+        return self.touched.intersection(self.writers)
+
     def listen(self) -> None:
         """Begin afresh, after a step."""
         self._touched, self._listening = set(), True

@@ -154,6 +154,13 @@ class Monitor:
         """Whether code outside the steps may have written trained variables since the last one."""
         return any(self.variables[path].use.by_optimizer for path in self._edits.touched)
 
+    @property
+    def begins_sound_window(self) -> bool:
+        """Whether the next step takes a snapshot, of weights that are known to be finite."""
+        if self._open is not None or self._bad:
+            return False
+        return not non_finite(self.variables.read(self._edits.assigned))
+
     # Faults, and what can be done about them.
 
     @property

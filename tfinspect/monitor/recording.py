@@ -77,7 +77,7 @@ class Recording:
             if watcher and watcher in self._open:
                 self._open.remove(watcher)
             self._progress.pop(call, None)
-            self.store.shelf.end(call)
+            self._note_dropped(self.store.shelf.end(call))
             self.store.note_weights(call)
             for old in self._calls[1 : -folding.CALLS_WITH_HEALTHY_STEPS]:
                 earlier = self._calls[: self._calls.index(old)]
@@ -150,6 +150,10 @@ class Recording:
                 self._doubt(call, number)
                 self._count(call, judgement)
         return progress.judged[number]
+
+    def make_way(self) -> None:
+        """For the next snapshot of a call that trains."""
+        self._note_dropped(self.store.shelf.make_way())
 
     def spend(self, call: Call, seconds: float) -> None:
         """Count time towards the share that repeats may take."""

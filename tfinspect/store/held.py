@@ -1,8 +1,9 @@
-"""Move a snapshot's tensors out of the way: off the accelerator, or into a temporary file."""
+"""Hold a snapshot where it is least in the way: on the device, on the host, or in a file."""
 
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,13 +15,46 @@ from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Tensor
 
 
-def size_of(snapshot: Snapshot) -> int:
-    return sum(map(batch.size_of, _tensors(snapshot)))
+class Held:
+    """One snapshot. Only its own memory counts, and only that is moved."""
 
+    def __init__(self, snapshot: Snapshot, frozen: Collection[str]) -> None:
+        """Nothing writes the `frozen` variables, so their values are the model's own memory."""
+        values = snapshot.variables
+        self._frozen = {path: value for path, value in values.items() if path in frozen}
+        own = {path: value for path, value in values.items() if path not in frozen}
+        self._own: Snapshot | _Spilled = replace(snapshot, variables=own)
+        held = (*own.values(), *snapshot.inputs, *snapshot.draws.values())
+        tensors = [tensor for tensor in held if isinstance(tensor, tf.Tensor)]
+        self.size = sum(map(batch.size_of, tensors))
+        self._is_on_host = all(map(variables.is_on_host, tensors))
 
-def on_host(snapshot: Snapshot) -> Snapshot:
-    moved = {id(tensor): variables.to_host(tensor) for tensor in _tensors(snapshot)}
-    return _mapped(snapshot, lambda leaf: moved.get(id(leaf), leaf))
+    @property
+    def snapshot(self) -> Snapshot:
+        own = self._own.read() if isinstance(self._own, _Spilled) else self._own
+        return replace(own, variables=own.variables | self._frozen)
+
+    @property
+    def is_spilled(self) -> bool:
+        return isinstance(self._own, _Spilled)
+
+    def leave_accelerator(self) -> None:
+        if not self._is_on_host and isinstance(self._own, Snapshot):
+            moved = {id(tensor): variables.to_host(tensor) for tensor in _tensors(self._own)}
+            self._own = _mapped(self._own, lambda leaf: moved.get(id(leaf), leaf))
+            self._is_on_host = True
+
+    def spill(self) -> None:
+        """Raises `OSError` if the file does not fit, and then leaves none behind."""
+        if isinstance(self._own, Snapshot):
+            self._own = _Spilled(self._own)
+
+    def thaw(self) -> None:
+        """Count the frozen variables too, since the model may change or go."""
+        if self._frozen:
+            frozen_size = sum(map(batch.size_of, self._frozen.values()))
+            self._own, self._frozen, self._is_on_host = self.snapshot, {}, False
+            self.size += frozen_size
 
 
 class _Stored(NamedTuple):
@@ -30,11 +64,10 @@ class _Stored(NamedTuple):
     shape: tuple[int, ...]
 
 
-class Spilled:
+class _Spilled:
     """A snapshot in a file without a name. Only the tensors' bytes go there."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        """Raises `OSError` if the file does not fit, and then leaves none behind."""
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (it lives on)
         close = weakref.finalize(self, self._file.close)
         try:

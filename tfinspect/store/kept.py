@@ -15,39 +15,26 @@ from tfinspect.private.tf_private import Tensor
 from tfinspect.record import Array, Dump, Harm, NotKeptError, Step, Symptom, Trace
 from tfinspect.record.ops import facts_of
 from tfinspect.replay.recorder import Recorder
-from tfinspect.store import spill
-from tfinspect.store.spill import Spilled
+from tfinspect.store.held import Held
 
 
-class Kept:
+class Kept(Held):
     """It refers to the user's variables weakly, and to their model not at all."""
 
     def __init__(
         self, step: Step, executable: Executable, snapshot: Snapshot, weights: Weights, exact: bool
     ) -> None:
+        super().__init__(snapshot, weights.frozen if executable.trains else ())
         self.step, self.executable, self.weights = step, executable, weights
         self.trace: Trace | None = None
         self.birth: Hashable = None
         """The same for two steps that failed in the same way."""
-        self._held: Snapshot | Spilled = snapshot
         self._exact = exact
         self._known: dict[Any, Tensor] = {}
         """Values, beyond the real step's draws, that every replay must use again."""
         self._serials: list[int] = []
         """For each dump, its place among all that ran, some of which a long loop leaves out."""
         self._values: dict[int, Array] = {}
-
-    @property
-    def snapshot(self) -> Snapshot:
-        return self._held.read() if isinstance(self._held, Spilled) else self._held
-
-    @cached_property
-    def size(self) -> int:
-        return spill.size_of(self.snapshot)
-
-    @property
-    def is_spilled(self) -> bool:
-        return isinstance(self._held, Spilled)
 
     @cached_property
     def is_sound(self) -> bool:
@@ -56,14 +43,6 @@ class Kept:
 
     def as_step(self, step: Step) -> "Kept":
         return Kept(step, self.executable, self.snapshot, self.weights, self._exact)
-
-    def leave_accelerator(self) -> None:
-        if isinstance(self._held, Snapshot):
-            self._held = spill.on_host(self._held)
-
-    def spill(self) -> None:
-        if isinstance(self._held, Snapshot) and self.size:
-            self._held = Spilled(self._held)
 
     @property
     def values_size(self) -> int:

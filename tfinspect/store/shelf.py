@@ -3,6 +3,7 @@
 import itertools
 import threading
 from collections import defaultdict
+from collections.abc import Collection
 
 from tfinspect import guard
 from tfinspect.record import Call, Step
@@ -78,10 +79,17 @@ class Shelf:
                     return kept.step
         return None
 
-    def end(self, call: Call) -> None:
+    def make_way(self) -> list[Step]:
+        """A new snapshot is about to be taken for training, and only it may exceed the budget."""
+        with self._lock:
+            return self._make_room(exempt=0, drops=list(self._latest.values()))
+
+    def end(self, call: Call) -> list[Step]:
+        """After training, no copy of the weights stays on the device or beyond the budget."""
         with self._lock:
             self._spares.pop(call, None)
             self._latest.pop(call, None)
+            return self._make_room(exempt=0) if call.kind in ("fit", "function") else []
 
     def leave_accelerator(self) -> None:
         with self._lock:
@@ -92,6 +100,7 @@ class Shelf:
     def retire(self) -> None:
         for kept in self.all():
             kept.drop_values()
+            kept.thaw()
             # What an evaluation holds is the model's own memory, until it is trained again.
             if kept.size > _SMALL and kept.step.call in ("fit", "function"):
                 self._spill(kept)
@@ -107,16 +116,19 @@ class Shelf:
                 kept.drop_values()
             room -= kept.values_size
 
-    def _older(self) -> list[Kept]:
+    def _older(self, exempt: int = 2) -> list[Kept]:
         """The snapshots in memory that count against the budget: spares, then the oldest."""
         with self._lock:
             held = [kept for kept in self.all() if not kept.is_spilled]
             spares = itertools.chain(*self._spares.values())
-            return [*(kept for kept in spares if kept.step not in self._recorded), *held[:-2]]
+            return [
+                *(kept for kept in spares if kept.step not in self._recorded),
+                *held[: -exempt or None],
+            ]
 
-    def _make_room(self) -> list[Step]:
+    def _make_room(self, exempt: int = 2, drops: Collection[Kept] = ()) -> list[Step]:
         """Old snapshots get half the budget. Beyond it spares go, and recorded steps go to disk."""
-        older, dropped = self._older(), []
+        older, dropped = self._older(exempt), []
         excess = sum(kept.size for kept in older) - self._memory // 2
         for kept in older:
             if excess <= 0:
@@ -125,6 +137,8 @@ class Shelf:
             excess -= kept.size
             if kept.step not in self._recorded:
                 self._spares[kept.step.owner].remove(kept)
+            elif kept in drops and not _is_needed(kept.step):
+                self.remove(kept)  # A later one is about to take its place.
             elif not self._spill(kept) and not _is_needed(kept.step):
                 self.remove(kept)
                 dropped.append(kept.step)
