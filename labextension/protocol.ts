@@ -92,6 +92,9 @@ export interface Verdict {
   /** What was not fully watched. Empty if there is nothing. */
   unwatched: string;
   outcome: string;
+  /** Whether the outcome holds a warning, as when too many steps were skipped. */
+  outcome_warns: boolean;
+  skipped: boolean;
   others: Finding[];
   counts: string;
   warned: boolean;
@@ -136,7 +139,16 @@ export interface Timeline {
   x: number[];
   y: (number | null)[];
   log: boolean;
-  steps: { step: number; number: number; label: string; error: boolean; plotted: boolean }[];
+  /** The steps that were undone, in groups that are too close to tell apart. */
+  skipped: { first: number; last: number; count: number }[];
+  steps: {
+    step: number;
+    number: number;
+    label: string;
+    error: boolean;
+    skipped: boolean;
+    plotted: boolean;
+  }[];
 }
 
 export interface Filter {

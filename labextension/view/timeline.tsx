@@ -24,6 +24,7 @@ export function StepPicker({ timeline, step }: Props) {
         <option key={each.step} value={each.step}>
           {each.label}
           {each.error ? " ✕" : ""}
+          {each.skipped ? " skipped" : ""}
         </option>
       ))}
     </select>
@@ -35,10 +36,11 @@ export function Timeline({ timeline, step }: Props) {
   const inspection = useInspection();
   const marks = timeline.steps.filter(({ plotted }) => plotted);
   const last = Math.max(1, timeline.length - 1, ...marks.map(({ number }) => number));
+  const skips = timeline.skipped.reduce((sum, { count }) => sum + count, 0);
   const figure = useMemo(
     () => () => draw(timeline, last),
-    // eslint-disable-next-line react-hooks/exhaustive-deps -- a curve only ever grows
-    [last, timeline.x.length, timeline.y.at(-1), timeline.call],
+    // eslint-disable-next-line react-hooks/exhaustive-deps -- a curve changes only at its end, or by a skip
+    [last, timeline.x.length, timeline.y.at(-1), timeline.call, skips],
   );
   const pickNearest = (x: number) => {
     const [nearest] = [...marks].sort((a, b) => Math.abs(a.number - x) - Math.abs(b.number - x));
@@ -47,7 +49,7 @@ export function Timeline({ timeline, step }: Props) {
   return (
     <div class="tfi-timeline">
       <Chart
-        label={`Loss over ${timeline.length} steps`}
+        label={`Loss over ${timeline.length} steps${skips ? `, ${skips} of them skipped` : ""}`}
         height={OVERVIEW_HEIGHT}
         figure={figure}
         onPick={({ x }) => pickNearest(Number(x))}
@@ -56,14 +58,25 @@ export function Timeline({ timeline, step }: Props) {
         <span class="tfi-caption">
           {timeline.x.length ? "loss by step" : "steps"}
           {timeline.call && ` of ${timeline.call}`}
+          {skips > 0 && <span class="tfi-skip-key">{skips.toLocaleString("en")} skipped</span>}
         </span>
+        {timeline.skipped.map(({ first, last: end, count }) => (
+          <span
+            key={first}
+            class="tfi-skip"
+            style={{ left: `${(100 * first) / last}%` }}
+            title={
+              count > 1 ? `Skipped ${count} of steps ${first} to ${end}` : `Skipped step ${first}`
+            }
+          />
+        ))}
         {marks.map((mark) => (
           <button
             key={mark.step}
             class={`tfi-mark ${mark.error ? "tfi-mark-error" : ""}`}
             style={{ left: `${(100 * mark.number) / last}%` }}
             title={mark.label}
-            aria-label={`Show ${mark.label}${mark.error ? ", which has an error" : ""}`}
+            aria-label={`Show ${mark.label}${mark.error ? ", which has an error" : ""}${mark.skipped ? " and was skipped" : ""}`}
             aria-pressed={mark.step === step}
             onClick={() => inspection.act({ type: "step", step: mark.step })}
           />

@@ -45,7 +45,8 @@ export function Verdict({ verdict, live, children }: Props) {
       </div>
       {lead ? <Details finding={lead} live={live} /> : <p>{verdict.watched}</p>}
       <p class="tfi-gaps">{verdict.unwatched}</p>
-      <p class="tfi-muted" role="status">
+      <p class={restored ? "tfi-muted" : outcomeClass(verdict)} role="status">
+        {!restored && verdict.outcome_warns && <span aria-hidden="true">{MARKS.warning} </span>}
         {restored
           ? `✓ Restored "${restored.model}" to before step ${restored.number}.`
           : verdict.outcome}
@@ -99,6 +100,12 @@ export function Verdict({ verdict, live, children }: Props) {
       )}
     </section>
   );
+}
+
+/** A short verdict leaves out what is muted, and skips must not go unnoticed. */
+function outcomeClass({ outcome_warns, skipped }: VerdictData): string {
+  if (outcome_warns) return "tfi-caution";
+  return skipped ? "" : "tfi-muted";
 }
 
 function Repeats({ finding }: { finding: Finding }) {

@@ -2,7 +2,7 @@ from array import array
 
 import numpy as np
 
-from tfinspect.inspector.timeline import curve
+from tfinspect.inspector.timeline import curve, skips
 from tfinspect.record import Call
 
 
@@ -13,3 +13,11 @@ def test_a_long_history_is_thinned_and_keeps_its_spike():
     assert len(thinned["x"]) <= 600
     assert thinned["y"][thinned["x"].index(54_321)] == 1e6
     assert thinned["log"]
+
+
+def test_every_skip_of_a_long_call_is_in_one_of_a_few_marks():
+    skipped = sorted(np.random.default_rng(0).choice(100_000, 5000, replace=False).tolist())
+    marks = skips(Call("fit", "net", step_count=100_000, skipped=skipped))
+    assert len(marks) <= 300
+    assert sum(mark["count"] for mark in marks) == 5000
+    assert (marks[0]["first"], marks[-1]["last"]) == (skipped[0], skipped[-1])

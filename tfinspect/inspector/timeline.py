@@ -1,5 +1,6 @@
 """The loss by step, and the recorded steps to pick from."""
 
+import itertools
 import math
 
 import numpy as np
@@ -21,12 +22,14 @@ def timeline(run: Run, call: Call | None) -> Json | None:
         "call": names[call].rstrip(",") if len(names) > 1 else None,
         "length": call.step_count,
         **curve(call),
+        "skipped": skips(call),
         "steps": [
             {
                 "step": step.order,
                 "number": step.number,
                 "label": f"{names.get(step.owner, step.call)} step {step.number}",
                 "error": step in failed or _did_harm(step),
+                "skipped": step.number in step.owner.skipped,
                 "plotted": step.owner is call,
             }
             for step in run.steps
@@ -71,3 +74,11 @@ def curve(call: Call) -> Json:
         "y": [float(f"{y:.5g}") if math.isfinite(y) else None for y in losses[steps].tolist()],
         "log": bool(good.size and good.min() > 0 and float(good.max()) > 1e3 * float(good.min())),
     }
+
+
+def skips(call: Call) -> list[Json]:
+    """The steps that were undone. In a long call, those too close to tell apart share a mark."""
+    width = max(1, math.ceil(call.step_count / _BUCKETS))
+    buckets = itertools.groupby(sorted(call.skipped), key=lambda number: number // width)
+    groups = (list(numbers) for _, numbers in buckets)
+    return [{"first": group[0], "last": group[-1], "count": len(group)} for group in groups]

@@ -12,6 +12,7 @@ from tfinspect.record.finding import headline, layer_label
 from tfinspect.run import Run
 
 _MOST_FINDINGS = 50
+_WARNING = "Warning:"
 _COLOURS = {"error": "#d32f2f", "healthy": "#388e3c"}
 
 
@@ -22,14 +23,18 @@ def verdict(run: Run) -> Json:
     others = [finding for finding in findings if finding is not lead]
     counts = Counter(finding.severity for finding in others)
     status, title = _headline(run, lead)
-    outcomes = dict.fromkeys(filter(None, map(diagnose.outcome, calls)))
+    outcomes = list(dict.fromkeys(filter(None, map(diagnose.outcome, calls))))
+    # Only the latest few fit, but a warning is never among those left out.
+    warnings = [outcome for outcome in outcomes if _WARNING in outcome][-1:]
     return {
         "status": status,
         "title": title,
         "lead": lead and _describe(lead, run),
         "watched": diagnose.watched(calls),
         "unwatched": " ".join(run.unwatched),
-        "outcome": " ".join(list(outcomes)[-3:]),
+        "outcome": " ".join(o for o in outcomes if o in warnings or o in outcomes[-3:]),
+        "outcome_warns": bool(warnings),
+        "skipped": any(call.skipped for call in calls),
         "others": [_describe(finding, run) for finding in others[:_MOST_FINDINGS]],
         "counts": ", ".join(
             plural(count, "more error" if severity == "error" else severity)
