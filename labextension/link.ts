@@ -7,6 +7,8 @@ import { openSubshell } from "./subshell";
 
 const TARGET = "tfinspect";
 const OFFLINE = "The connection to the kernel is lost.";
+/** These take their turn among the cells: they never slow one, and they can be interrupted. */
+const IN_TURN: Request["method"][] = ["replay", "recompute", "recompute_given", "scan"];
 
 export class NotLoadedError extends FinalError {}
 
@@ -54,8 +56,7 @@ export class Link extends Client {
       this.subshell = undefined;
       throw error;
     }));
-    // A replay takes its turn among the cells: it never slows one, and it can be interrupted.
-    const inTurn = request.method === "replay" || request.method === "recompute";
+    const inTurn = IN_TURN.includes(request.method);
     const message = KernelMessage.createMessage<KernelMessage.ICommMsgMsg<"shell">>({
       msgType: "comm_msg",
       channel: "shell",

@@ -11,6 +11,11 @@ export interface Requests {
     /** False if it would lose later training, and so has to be confirmed. */
     result: boolean;
   };
+  /** Answered when the scan has ended. Meanwhile `view` tells how far it has got. */
+  scan: { params: { run: string }; result: null };
+  samples: { params: { run: string }; result: SampleTable | null };
+  given: { params: { run: string }; result: GivenRow | "not kept" | null };
+  recompute_given: { params: { run: string }; result: GivenRow | null };
   depth: { params: { run: string }; result: Depth | null };
   values: {
     params: ValuesParams;
@@ -41,6 +46,7 @@ export type Action =
   | { type: "parent"; key: string }
   | { type: "select"; step: number; dump: number }
   | { type: "step"; step: number }
+  | { type: "cancel_scan" }
   | { type: "finding"; key: string }
   | { type: "ignore"; layer: string; ignored: boolean; stay?: boolean };
 
@@ -72,6 +78,7 @@ export interface RunEntry {
 export interface View {
   verdict: Verdict;
   timeline: Timeline | null;
+  search: Search;
   active: boolean;
   /** Whether the kernel is running a cell. */
   busy: boolean;
@@ -119,7 +126,57 @@ export interface Finding {
   message: string;
   fix: string;
   node: string | null;
+  has_rows: boolean;
   ignorable: boolean;
+}
+
+export interface Search {
+  possible: boolean;
+  progress: ScanProgress | null;
+  /** Changes whenever the answer to `samples` does. 0 while there is none. */
+  table: number | string;
+}
+
+export interface ScanProgress {
+  batches: number;
+  total: number | null;
+  bad: number;
+}
+
+export interface SampleTable {
+  summary: string;
+  unwatched: string;
+  rows: {
+    sample: number | null;
+    source: string | null;
+    column: string | null;
+    value: string | null;
+    error: string;
+  }[];
+  more: number;
+  python: string | null;
+}
+
+export interface GivenRow {
+  title: string;
+  source: string | null;
+  cells: Cell[];
+  text: string | null;
+  image: Picture | null;
+}
+
+export interface Cell {
+  name: string;
+  value: string;
+  bad: boolean;
+}
+
+export interface Picture {
+  width: number;
+  height: number;
+  /** Three bytes for each pixel, in base64. */
+  rgb: string;
+  caption: string;
 }
 
 export interface Source {

@@ -1,5 +1,5 @@
-import { useEffect, useState } from "preact/hooks";
 import type { Links as LinksData, Loop as LoopData, Tensor as TensorData } from "../protocol";
+import { Copy } from "./copy";
 import { useInspection } from "./inspection";
 import { SourceLink } from "./source";
 import { Badges } from "./status";
@@ -112,32 +112,5 @@ function Loop({ loop, select }: { loop: LoopData; select: Select }) {
         </button>
       )}
     </div>
-  );
-}
-
-function Copy({ code }: { code: string }) {
-  const [state, setState] = useState<"copied" | "refused">();
-  useEffect(() => {
-    const timer = setTimeout(() => setState((now) => (now === "copied" ? undefined : now)), 2000);
-    return () => clearTimeout(timer);
-  }, [state]);
-  const copy = async () => {
-    try {
-      await navigator.clipboard.writeText(code);
-      setState("copied");
-    } catch {
-      setState("refused"); // Pages on plain http have no clipboard.
-    }
-  };
-  return (
-    <>
-      <button class="tfi-link" title={code} onClick={() => void copy()}>
-        Copy as Python
-      </button>{" "}
-      <span class="tfi-muted" role="status">
-        {state === "copied" && "Copied"}
-      </span>
-      {state === "refused" && <pre class="tfi-code tfi-copy">{code}</pre>}
-    </>
   );
 }

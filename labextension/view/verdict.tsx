@@ -1,8 +1,10 @@
 import type { ComponentChildren } from "preact";
 import { useState } from "preact/hooks";
-import type { Finding, RestoreTarget, Verdict as VerdictData } from "../protocol";
+import type { Finding, RestoreTarget, Verdict as VerdictData, View } from "../protocol";
+import { Given } from "./given";
 import { useInspection } from "./inspection";
 import { Restore } from "./restore";
+import { BadSamples, FindSamples } from "./search";
 import { SourceLink } from "./source";
 
 const MARKS = {
@@ -16,12 +18,13 @@ const MARKS = {
 
 interface Props {
   verdict: VerdictData;
-  /** Whether the kernel is there to take a click. */
-  live: boolean;
+  /** Missing unless the kernel is there to take a click. */
+  view?: View;
   children: ComponentChildren;
 }
 
-export function Verdict({ verdict, live, children }: Props) {
+export function Verdict({ verdict, view, children }: Props) {
+  const live = view !== undefined;
   const inspection = useInspection();
   const [chosen, setChosen] = useState<boolean>();
   const [full, setFull] = useState(false);
@@ -44,6 +47,7 @@ export function Verdict({ verdict, live, children }: Props) {
         {lead && <Repeats finding={lead} />}
       </div>
       {lead ? <Details finding={lead} live={live} /> : <p>{verdict.watched}</p>}
+      {view && lead?.has_rows && <Given key={lead.key} active={view.active} />}
       <p class="tfi-gaps">{verdict.unwatched}</p>
       <p class={restored ? "tfi-muted" : outcomeClass(verdict)} role="status">
         {!restored && verdict.outcome_warns && <span aria-hidden="true">{MARKS.warning} </span>}
@@ -68,6 +72,7 @@ export function Verdict({ verdict, live, children }: Props) {
             Ignore layer {lead?.layer}
           </button>
         )}
+        {view && <FindSamples view={view} />}
         {others.length > 0 && (
           <button class="tfi-fold" aria-expanded={unfolded} onClick={() => setChosen(!unfolded)}>
             <span class="tfi-caret" aria-hidden="true" />
@@ -76,6 +81,7 @@ export function Verdict({ verdict, live, children }: Props) {
         )}
         {children}
       </div>
+      {view && <BadSamples view={view} />}
       {unfolded && others.length > 0 && (
         <ul class="tfi-others" tabIndex={0} aria-label="Further findings">
           {others.map((finding) => (

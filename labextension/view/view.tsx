@@ -46,7 +46,7 @@ export function Inspector({ host, run, verdict: first }: Props) {
         ) : (
           <>
             {verdict && (
-              <Verdict verdict={verdict} live={!!view && !error}>
+              <Verdict verdict={verdict} view={error ? undefined : view}>
                 {view && !error && <OtherSteps view={view} inSight={inSight} />}
               </Verdict>
             )}

@@ -162,3 +162,55 @@ good, bad = (((*part[0],), part[1]) for part in (rows(0, 32), rows(6784, 6816)))
 batches = (bad if step == 65 else good for step in range(200))
 history = model.fit(batches, epochs=5, steps_per_epoch=20, callbacks=[each_epoch(look)], verbose=0)
 """
+
+HOUSES = """
+import pandas as pd
+
+rng = np.random.default_rng(0)
+names = [f"<b>{n}</b>.csv" for n in range(200)]
+houses = pd.DataFrame(rng.random((200, 3)).round(2), names, ["rooms", "<i>age</i>", "area"])
+prices = houses.sum(axis=1).round(2).rename("price")
+houses.iloc[[25, 151], 1] = np.nan
+houses.iloc[90, 2] = np.inf
+
+
+def linear(*shape):
+    model = keras.Sequential([keras.Input(shape), layers.Flatten(), layers.Dense(1)], name="net")
+    model.compile("sgd", "mse")
+    return model
+"""
+
+FIT_HOUSES = """
+%%tfinspect
+model = linear(3)
+history = model.fit(houses, prices, batch_size=10, shuffle=False, verbose=0)
+"""
+
+# A scan of these lasts until it is cancelled.
+SLOW_BATCHES = """
+%%tfinspect
+import time
+
+
+class Slow(keras.utils.PyDataset):
+    def __len__(self):
+        return 5000
+
+    def __getitem__(self, index):
+        time.sleep(0.05)
+        rows = slice(index % 20 * 10, index % 20 * 10 + 10)
+        return houses.to_numpy()[rows], prices.to_numpy()[rows]
+
+
+model, slow = linear(3), Slow()
+history = model.fit(slow, shuffle=False, verbose=0)
+"""
+
+IMAGES = """
+%%tfinspect
+images = np.full((4, 24, 32, 3), 100, "float32")
+images[..., 0], images[..., 1] = 10 * np.arange(24)[:, None], 8 * np.arange(32)
+images[1, 2, 3, 0] = np.nan
+model = linear(24, 32, 3)
+history = model.fit(((images, np.ones(4)) for _ in range(3)), verbose=0)
+"""

@@ -94,4 +94,5 @@ _ACTIONS: dict[str, Callable[..., None]] = {
     "step": _step,
     "finding": _finding,
     "ignore": _ignore,
+    "cancel_scan": lambda inspection: inspection.search.cancel(),
 }

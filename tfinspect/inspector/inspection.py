@@ -9,6 +9,7 @@ from pathlib import Path
 from tfinspect import history
 from tfinspect.inspector.filter import Filter
 from tfinspect.inspector.outline import Outline
+from tfinspect.inspector.search import Search
 from tfinspect.inspector.switches import Switches
 from tfinspect.inspector.tree import Tree
 from tfinspect.record import Call, Dump, Finding, Step
@@ -26,6 +27,7 @@ class Inspection:
         """The saved run's file, if this kernel was started only to show it."""
         self.filter = Filter()
         self.switches = Switches(run)
+        self.search = Search(run)
         self.step: Step | None = None
         self.tree: Tree | None = None
         """`None` until the step has been replayed."""
@@ -39,7 +41,8 @@ class Inspection:
 
     @property
     def revision(self) -> Hashable:
-        return self.run.revision, self.edits, history.number_of(self.run)
+        searched = self.search.progress, self.search.scans
+        return self.run.revision, self.edits, history.number_of(self.run), searched
 
     @property
     def call(self) -> Call | None:

@@ -24,6 +24,12 @@ def has_front_end() -> bool:
     return getattr(shell(), "kernel", None) is not None
 
 
+def package_name() -> str:
+    """Python that gives `tfinspect` in a cell, whether or not the user has imported it."""
+    imported = shell() and shell().user_ns.get("tfinspect") is sys.modules["tfinspect"]
+    return "tfinspect" if imported else '__import__("tfinspect")'
+
+
 def track_cells(after_each: Callable[[], None]) -> None:
     """Keep note of the running cell, starting with the one that calls this."""
 

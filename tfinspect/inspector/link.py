@@ -13,6 +13,7 @@ from tfinspect.inspector.text import Json
 
 _TARGET = "tfinspect"
 _GREETING = {"event": "connected"}
+_CHANGING = ("replay", "restore", "scan")
 _POLL_SECONDS = 0.5
 _POLLS_PER_GREETING = 4
 
@@ -49,7 +50,7 @@ def respond(request: Json, send: Callable[[Json, list[bytes]], None]) -> None:
     global _heard
     _heard = True
     send(*protocol.answer(request))
-    if request.get("method") in ("replay", "restore") or request.get("params", {}).get("todo"):
+    if request.get("method") in _CHANGING or request.get("params", {}).get("todo"):
         announce()
     kernel.stay_busy()
 

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from tfinspect import history, progress
-from tfinspect.inspector import actions, kernel, registry
+from tfinspect.inspector import actions, given, kernel, registry
 from tfinspect.inspector.depth import depth
 from tfinspect.inspector.heatmap import heatmap
 from tfinspect.inspector.inspection import main_calls
+from tfinspect.inspector.search import is_scan
 from tfinspect.inspector.text import Json
 from tfinspect.inspector.view import view
 from tfinspect.record import NotKeptError, Step
@@ -39,7 +40,15 @@ def answer(request: Json) -> tuple[Json, list[bytes]]:
 
 
 def _runs() -> list[Json]:
-    return [_entry(number, run) for number, run in history.recent().items()]
+    runs = history.recent()
+    # The sidebar follows the latest run, and must not leave the one whose button began a scan.
+    if _is_scanning() and is_scan(next(reversed(runs.values()))):
+        runs.popitem()
+    return [_entry(number, run) for number, run in runs.items()]
+
+
+def _is_scanning() -> bool:
+    return any(inspection.search.progress for inspection in registry.prune().values())
 
 
 def _entry(number: int, run: Run) -> Json:
@@ -48,7 +57,12 @@ def _entry(number: int, run: Run) -> Json:
         "key": registry.of(run).key,
         "number": number,
         "call": call
-        and {"kind": call.kind, "model": call.model, "cell": call.cell, "began": call.began},
+        and {
+            "kind": "scan" if call.scan else call.kind,
+            "model": call.model,
+            "cell": call.cell,
+            "began": call.began,
+        },
         "active": run.source.active,
         "error": bool(run.known_errors),
     }
@@ -74,6 +88,8 @@ def _restore(run: str, step: int, confirmed: bool) -> bool:
     """Whether it was done. Unless `confirmed`, it is not done if that would lose later training."""
     if kernel.cell_runs_elsewhere():
         raise RuntimeError("A cell is running and may be using the model. Restore after it ends.")
+    if _is_scanning():
+        raise RuntimeError("A scan is running and may be using the model. Restore after it ends.")
     gc.collect()  # A discarded model lingers in reference cycles, and would be restored in vain.
     inspection = registry.by_key(run)
     with inspection.lock:
@@ -93,6 +109,25 @@ def _would_lose_training(run: Run, target: Step) -> bool:
     # A watched function's call has no end to compare with, so any later step counts.
     went_on = target.call == "function" and target.owner.step_count > target.number + 1
     return went_on or run.source.has_trained_since(target)
+
+
+def _scan(run: str) -> None:
+    """This can take minutes, so it leaves the inspection unlocked."""
+    registry.by_key(run).search.scan()
+
+
+def _samples(run: str) -> Json | None:
+    return registry.by_key(run).search.table()
+
+
+def _given(run: str) -> Json | str | None:
+    lead = registry.by_key(run).run.lead
+    return "not kept" if lead and given.would_recompute(lead) else _recompute_given(run)
+
+
+def _recompute_given(run: str) -> Json | None:
+    lead = registry.by_key(run).run.lead
+    return lead and given.given(lead)
 
 
 def _depth(run: str) -> Json | None:
@@ -127,6 +162,10 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "view": _view,
     "replay": _replay,
     "restore": _restore,
+    "scan": _scan,
+    "samples": _samples,
+    "given": _given,
+    "recompute_given": _recompute_given,
     "depth": _depth,
     "values": _values,
     "recompute": _recompute,

@@ -1,6 +1,5 @@
 """What is known about the selected dump without fetching its value."""
 
-import sys
 from collections.abc import Iterable
 
 from tfinspect import history
@@ -120,7 +119,5 @@ def _expression(inspection: Inspection, dump: Dump) -> str | None:
         run = f"history.recent()[{place}]"
     else:
         run = f"inspector.registry.by_key({inspection.key!r}).run"
-    shell = kernel.shell()
-    imported = shell and shell.user_ns.get("tfinspect") is sys.modules["tfinspect"]
-    package = "tfinspect" if imported else '__import__("tfinspect")'
+    package = kernel.package_name()
     return f"{package}.{run}.steps[{steps.index(dump.step)}].dumps[{dump.index}].get_tensor()"

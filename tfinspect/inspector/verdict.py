@@ -29,13 +29,13 @@ def verdict(run: Run) -> Json:
     return {
         "status": status,
         "title": title,
-        "lead": lead and _describe(lead, run),
+        "lead": lead and describe(lead, run),
         "watched": diagnose.watched(calls),
         "unwatched": " ".join(run.unwatched),
         "outcome": " ".join(o for o in outcomes if o in warnings or o in outcomes[-3:]),
         "outcome_warns": bool(warnings),
         "skipped": any(call.skipped for call in calls),
-        "others": [_describe(finding, run) for finding in others[:_MOST_FINDINGS]],
+        "others": [describe(finding, run) for finding in others[:_MOST_FINDINGS]],
         "counts": ", ".join(
             plural(count, "more error" if severity == "error" else severity)
             for severity, count in counts.items()
@@ -104,7 +104,7 @@ def _headline(run: Run, lead: Finding | None) -> tuple[str, str]:
     return "healthy", "No errors found"
 
 
-def _describe(finding: Finding, run: Run) -> Json:
+def describe(finding: Finding, run: Run) -> Json:
     op = finding.op_type
     path = finding.layer_path
     return {
@@ -119,8 +119,15 @@ def _describe(finding: Finding, run: Run) -> Json:
         "message": finding.message,
         "fix": finding.fix,
         "node": finding.dump.node_name if finding.dump else None,
+        "has_rows": bool(finding.rows),
         "ignorable": path is not None and finding.kind == "non_finite" and not run.is_ignored(path),
     }
+
+
+def place(finding: Json) -> str:
+    """The op and the layer of a described finding, as far as they are known."""
+    op, layer = finding["op"], finding["layer"]
+    return " ".join(filter(None, (op, layer and f'{"in layer" if op else "Layer"} "{layer}"')))
 
 
 def _restorable(run: Run) -> Json | None:
@@ -138,10 +145,9 @@ def _html_title(finding: Json) -> str:
 
 
 def _html_lines(finding: Json) -> list[str]:
-    op, layer, site = finding["op"], finding["layer"], finding["source"]
-    place = " ".join(filter(None, (op, layer and f'{"in layer" if op else "Layer"} "{layer}"')))
+    site = finding["source"]
     return [
-        _line(", ".join(filter(None, (place, site and site["label"])))),
+        _line(", ".join(filter(None, (place(finding), site and site["label"])))),
         f'<pre style="margin:4px 0">{escape(site["text"])}</pre>' if site else "",
         _line(finding["message"]),
         _line(finding["fix"] and f"Fix: {finding['fix']}"),

@@ -21,6 +21,7 @@ def view(inspection: Inspection, start: int, count: int, jumps: int | None) -> J
     return {
         "verdict": verdict(run),
         "timeline": timeline(run, inspection.call),
+        "search": inspection.search.describe(),
         "active": run.source.active,
         "busy": cell_runs_elsewhere(),
         "ignored": run.ignored,

@@ -1,0 +1,94 @@
+"""Skipped steps, the faulty row as it was given, and the search for all bad samples."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.browser import cells
+from tests.browser.lab import findings, origin
+
+
+@pytest.fixture(scope="module")
+def notebook(lab):
+    lab.start("data.ipynb")
+    lab.run(cells.SETUP)
+    lab.run(cells.HOUSES)
+    return lab
+
+
+def shown(lab, cell):
+    lab.delete_cells_after(3)
+    lab.run(cell)
+    expect(origin(lab.inline)).to_be_visible()
+    lab.inline.scroll_into_view_if_needed()
+    return lab.inline
+
+
+def find_all(view):
+    return view.get_by_role("button", name="Find all bad samples")
+
+
+def table_rows(view):
+    return view.get_by_role("table", name="Bad samples").locator("tbody tr")
+
+
+def faulty_row(view):
+    return view.get_by_role("group", name="The faulty row")
+
+
+def test_skips_are_marked_and_too_many_are_a_warning(notebook):
+    view = shown(notebook, cells.FIT_HOUSES.replace("%%tfinspect", "%%tfinspect --on-error skip"))
+    expect(view.locator(".tfi-skip")).to_have_count(3)
+    expect(view.get_by_title("Skipped step 15")).to_be_visible()
+    expect(view.locator(".tfi-caption")).to_contain_text("3 skipped")
+    notebook.show_sidebar()
+    for place in view, notebook.sidebar:
+        warning = findings(place).get_by_text("Skipped 3 of 20 steps (15.0%). Warning")
+        expect(warning).to_be_visible()
+        expect(warning).to_contain_text("▲")
+    notebook.page.evaluate("jupyterapp.shell.collapseRight()")
+
+
+def test_the_button_lists_every_bad_sample_as_text(notebook):
+    view = shown(notebook, cells.FIT_HOUSES)
+    expect(faulty_row(view)).to_contain_text("Sample 25 (<b>25</b>.csv)")
+    expect(faulty_row(view).locator(".tfi-cell-bad")).to_contain_text(["<i>age</i> nan"])
+    notebook.evaluate("globals().update(failed=tfinspect.last())")
+    find_all(view).click()
+    expect(table_rows(view)).to_have_count(3)
+    expect(findings(view)).to_contain_text("3 bad samples among 200")
+    first = ["25", "<b>25</b>.csv", "<i>age</i>", "NaN"]
+    assert table_rows(view).first.get_by_role("cell").all_inner_texts()[:4] == first
+    expect(view.locator(".tfi-samples, .tfi-given").locator("b, i")).to_have_count(0)
+    assert notebook.serious_violations() == []
+
+    assert notebook.evaluate("tfinspect.last() is failed") == "True"
+    findings(view).get_by_role("button", name="Copy as Python").click()
+    copied = notebook.page.evaluate("navigator.clipboard.readText()")
+    assert notebook.evaluate(f"{copied}['sample'].tolist()") == "[25, 90, 151]"
+
+
+def test_a_scan_shows_its_progress_and_is_cancelled_from_the_sidebar(notebook):
+    view = shown(notebook, cells.SLOW_BATCHES)
+    notebook.show_sidebar()
+    sidebar = notebook.sidebar
+    sidebar.get_by_role("button", name="The fix").click()
+    find_all(sidebar).click()
+    for place in view, sidebar:
+        expect(place.get_by_role("progressbar", name="Scan")).to_be_visible()
+        expect(findings(place)).to_contain_text(re.compile(r"of 5,000, bad samples so far: [1-9]"))
+    sidebar.get_by_role("button", name="Cancel").click()
+    for place in view, sidebar:
+        expect(findings(place)).to_contain_text("The scan was cancelled after")
+        expect(table_rows(place).first).to_contain_text("NaN")
+    notebook.page.evaluate("jupyterapp.shell.collapseRight()")
+
+
+def test_an_image_is_drawn_and_a_generator_gets_no_button(notebook):
+    view = shown(notebook, cells.IMAGES)
+    expect(faulty_row(view)).to_contain_text("1 non-finite pixel")
+    pixels = "c => [0, 3].map(x => [...c.getContext('2d').getImageData(x, 2, 1, 1).data])"
+    drawn = faulty_row(view).get_by_role("img").evaluate(pixels)
+    assert drawn == [[20, 0, 100, 255], [255, 0, 255, 255]]
+    expect(find_all(view)).to_have_count(0)
