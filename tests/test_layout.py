@@ -11,7 +11,7 @@ RUN = {"errors", "run", "history", "diagnose"}
 FRAMEWORKS = {"tensorflow", "keras"}
 ANYWHERE = {"record", "guard", "progress", "stack"}
 # Each part of the engine may import those after it.
-ENGINE = ["entry", "monitor", "samples", "store", "execute", "replay", "graph", "private"]
+ENGINE = ["entry", "monitor", "samples", "store", "trail", "execute", "replay", "graph", "private"]
 ALLOWED = {
     **{part: {*ENGINE[place:], *FRAMEWORKS} for place, part in enumerate(ENGINE)},
     **{part: set() for part in (*ANYWHERE, "diagnose")},

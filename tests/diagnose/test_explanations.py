@@ -16,18 +16,18 @@ INF = float("inf")
 @pytest.mark.parametrize(
     ("function", "value", "op", "message", "fix"),
     [
-        (tf.math.log, 0.0, "Log", "log of 0", "positive"),
-        (tf.math.log, -2.0, "Log", "negative number, -2", "positive"),
-        (tf.math.log1p, -9.0, "Log1p", "gets -9", "marker"),
+        (tf.math.log, 0.0, "Log", "log of 0", "maximum(x, 1e-7)"),
+        (tf.math.log, -2.0, "Log", "negative number, -2", "in the data"),
+        (tf.math.log1p, -9.0, "Log1p", "gets -9", "maximum(x, -0.999999)"),
         (lambda x: x / x, 0.0, "RealDiv", "divides 0 by 0", "divide_no_nan"),
         (lambda x: 3 / x, 0.0, "RealDiv", "divides 3 by 0", "divide_no_nan"),
-        (tf.math.reciprocal, 0.0, "Reciprocal", "divides 1 by 0", "divisor"),
-        (tf.sqrt, -4.0, "Sqrt", "negative number, -4", "at or above 0"),
-        (tf.math.rsqrt, 0.0, "Rsqrt", "square root of 0", "under the root"),
-        (lambda x: x**0.3, -2.0, "Pow", "negative base, -2", "base"),
-        (lambda x: x**-2.5, 0.0, "Pow", "0 to the power -2.5", "positive"),
-        (lambda x: x**40.5, 100.0, "Pow", "100 to the power 40.5", "scale down"),
-        (tf.exp, 200.0, "Exp", "exponential of 200", "subtract its maximum"),
+        (tf.math.reciprocal, 0.0, "Reciprocal", "divides 1 by 0", "divide_no_nan"),
+        (tf.sqrt, -4.0, "Sqrt", "negative number, -4", "in the data"),
+        (tf.math.rsqrt, 0.0, "Rsqrt", "square root of 0", "maximum(x, 1e-7)"),
+        (lambda x: x**0.3, -2.0, "Pow", "negative base, -2", "in the data"),
+        (lambda x: x**-2.5, 0.0, "Pow", "0 to the power -2.5", "in the data"),
+        (lambda x: x**40.5, 100.0, "Pow", "100 to the power 40.5", "scale that input"),
+        (tf.exp, 200.0, "Exp", "exponential of 200", "scale that input"),
         (tf.acos, 1.5, "Acos", "gets 1.5", "clip"),
         (tf.asin, -1.5, "Asin", "gets -1.5", "clip"),
         (tf.atanh, 1.0, "Atanh", "gets 1", "clip"),
@@ -35,11 +35,11 @@ INF = float("inf")
         (lambda x: tf.reduce_max(x[x > 9]), 0.0, "Max", "empty tensor", "empty"),
         (lambda x: tf.cast(x, "float16"), 7e4, "Cast", "float16 limit of 65504", "float32"),
         (lambda x: tf.square(tf.cast(x, "float16")), 300.0, "Square", "Squaring 300", "float32"),
-        (lambda x: x * -INF, 0.0, "Mul", "multiplies 0 by -inf", "large finite"),
+        (lambda x: x * -INF, 0.0, "Mul", "multiplies 0 by -inf", "finite number"),
         (lambda x: tf.where(x < 0, INF, x), -1.0, "SelectV2", "constant +inf", "ignore"),
     ],
 )
-def test_each_op_has_a_cause_and_a_fix(function, value, op, message, fix):
+def test_each_op_says_what_it_did_and_has_a_fix(function, value, op, message, fix):
     watched = tfinspect.watch(tf.function(lambda x: function(x), autograph=False))
     watched(tf.constant([0.5, value]))
     origin = watched.run.origin
@@ -119,7 +119,9 @@ def test_divergence_says_when_it_began_and_goes_back_to_before_it():
     run = watched_fit(model, x * 30, y, epochs=40, callbacks=[Jump()])
     (error,) = errors(run)
     assert 78 <= error.diverged_at <= 84 < error.step
-    assert "the loss began to climb after step" in error.message
+    assert error.cause == "divergence"
+    assert "the loss began to climb after step" in error.why
+    assert "the callback Jump sets the learning rate" in error.why
     assert "x reaches 59" in error.fix
     assert "learning rate (it is 0.001, up from 1e-05)" in error.fix
     assert 64 <= run.calls[0].restored <= error.diverged_at

@@ -1,10 +1,13 @@
 """Tell a fit that diverged from one that met a bad sample."""
 
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tfinspect.diagnose.words import number
-from tfinspect.record import Birth, Step
+from tfinspect.record import Birth, Dump, Step
+from tfinspect.record.ops import facts_of
 
 _GROWTH = 1e3
 """How far above its usual level the loss has climbed before the fault."""
@@ -17,6 +20,8 @@ _SMOOTHING = 9
 def onset(step: Step, birth: Birth) -> int | None:
     """The last step at which the loss was still at its usual level, if the fit diverged."""
     if step.call not in ("fit", "function") or birth.source != "op" or birth.cells:
+        return None
+    if birth.trail and birth.trail.cause in ("empty", "draw", "constant"):
         return None
     losses = np.abs(np.array(step.owner.losses[: step.number], np.float64))
     finite = np.flatnonzero(np.isfinite(losses))
@@ -45,11 +50,14 @@ def _largest_weight(step: Step) -> float:
 
 
 def explanation(step: Step, began: int) -> tuple[str, str]:
-    """A sentence on the climb, and the fix."""
+    """A clause on the climb, and the fix."""
     losses = np.abs(np.array(step.owner.losses[began : step.number], np.float64))
     start, peak = losses[0], losses[np.isfinite(losses)].max()
     climb = f", from {number(start)} to {number(peak)}" if peak > start else ""
-    story = f"Training diverged: the loss began to climb after step {began}{climb}"
+    story = f"training diverged: the loss began to climb after step {began}{climb}"
+    for writer in step.symptom.writers if step.symptom else ():
+        if writer.callback and writer.variable.endswith("learning_rate"):
+            story += f"; the callback {writer.callback} sets the learning rate"
     rates = (d for d in step.dumps if (d.node.variable or "").endswith("learning_rate"))
     rate = next((dump.summary.mean for dump in rates), None) or step.owner.learning_rate
     fix = "lower the learning rate"
@@ -57,9 +65,42 @@ def explanation(step: Step, began: int) -> tuple[str, str]:
         first = step.owner.learning_rate
         grown = f", up from {number(first)}" if first and rate > 2 * first else ""
         fix += f" (it is {number(rate)}{grown})"
-    inputs = [d for d in step.dumps if d.phase == "input" and d.dtype.startswith("float")]
-    unscaled = [dump for dump in inputs if dump.summary.peak > _UNSCALED]
-    if not unscaled:
-        return story, f"{fix}, check that the inputs are scaled, or clip the gradients"
-    ranges = ", ".join(f"{d.node_name} reaches {number(d.summary.peak)}" for d in unscaled[:3])
-    return story, f"scale the inputs ({ranges}), for example with a Normalization layer, or {fix}"
+    large = [d for d in step.dumps if d.phase == "input" and d.summary.peak > _UNSCALED]
+    targets = [dump for dump in large if dump.node_name.startswith("y") and _is_target(dump)]
+    features = [d for d in large if not d.node_name.startswith("y") and _meets_weights(d)]
+    remedies = []
+    if features:
+        remedies.append(f"scale the inputs ({_peaks(features)}) with a Normalization layer")
+    if targets:
+        remedies.append(f"standardise the targets ({_peaks(targets)})")
+    return story, f"{' and '.join(remedies)}, or {fix}" if remedies else fix
+
+
+def _peaks(parts: Sequence[Dump]) -> str:
+    return ", ".join(f"{d.node_name} reaches {number(d.summary.peak)}" for d in parts[:3])
+
+
+def _is_target(part: Dump) -> bool:
+    """Whether the loss does arithmetic on it. A class number is only looked up."""
+    arithmetic = ("difference", "product", "quotient")
+    return any(facts_of(d.op_type).passes in arithmetic for d in _still_large(part))
+
+
+def _meets_weights(part: Dump) -> bool:
+    """Whether it is multiplied by a kernel before anything has scaled it."""
+    readers = (reader for dump in _still_large(part) for reader in dump.consumers)
+    return any(facts_of(reader.op_type).passes == "weighted" for reader in readers)
+
+
+def _still_large(part: Dump) -> Iterator[Dump]:
+    """A part of the batch, and the floats made from it for as long as they stay large."""
+    pending, seen = [part], {part}
+    while pending:
+        dump = pending.pop()
+        yield dump
+        for reader in set(dump.consumers) - seen:
+            facts = facts_of(reader.op_type)
+            keeps_scale = facts.flow != "mix" and not facts.indexing and "float" in reader.dtype
+            if keeps_scale and reader.phase != "backward" and reader.summary.peak > _UNSCALED:
+                seen.add(reader)
+                pending.append(reader)

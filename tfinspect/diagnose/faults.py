@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
-from tfinspect.diagnose import divergence, explain, origin, words
+from tfinspect.diagnose import causes, divergence, explain, origin, words
 from tfinspect.diagnose.origin import Blame, IsIgnored
 from tfinspect.record import Birth, Call, Dump, Evidence, Finding, Phase, Step, Symptom, Trace
 
@@ -18,7 +18,6 @@ def errors(step: Step, is_ignored: IsIgnored) -> list[tuple[Finding, Blame | Non
     found: list[tuple[Finding, Blame | None]] = []
     for fault in trace.index_faults:
         dump = trace.dumps[fault.dump]
-        message, fix = explain.stray_index(trace, fault, symptom.raised)
         finding = _finding(
             step,
             dump,
@@ -27,8 +26,8 @@ def errors(step: Step, is_ignored: IsIgnored) -> list[tuple[Finding, Blame | Non
             kind="index_out_of_range",
             severity="error",
             title=words.title("Index out of range", step, dump.phase),
-            message=message,
-            fix=f"{fix}.",
+            message=explain.stray_index(trace, fault, symptom.raised),
+            **causes.of_index(trace, fault)._asdict(),
         )
         found.append((finding, None))
     harms = origin.real_harms(step)
@@ -66,13 +65,17 @@ def notices(step: Step, is_ignored: IsIgnored) -> Iterator[Finding]:
         if dump.node.bookkeeping and not dump.consumers:
             continue
         places.add(place)
-        message, fix = explain.why(trace, birth)
+        fix = "none is needed"
         if skipped:
-            fate, fix = "Loss scaling skips this update, as it is designed to.", "none is needed"
+            fate = "Loss scaling skips this update, as it is designed to."
         elif number in trace.harmful_births and not harmful:
             fate = "That shows only op by op: the compiled step gave finite results."
+            fix = "look at this op's inputs before you run the model eagerly or with XLA"
         else:
             fate = "It is masked, clipped or discarded before it does any harm."
+            fix = "none is needed while that holds"
+            if dump.layer and not birth.nan:
+                fix += "; if the infinity is intended, ignore this layer"
         yield _finding(
             step,
             dump,
@@ -84,7 +87,7 @@ def notices(step: Step, is_ignored: IsIgnored) -> Iterator[Finding]:
             title=words.title(
                 SKIPPED if skipped else f"Harmless {_kind(birth.nan)}", step, _phase(dump, birth)
             ),
-            message=f"{message} {fate}",
+            message=f"{explain.what_happened(trace, birth)} {fate}",
             fix=f"{fix}.",
         )
 
@@ -92,23 +95,22 @@ def notices(step: Step, is_ignored: IsIgnored) -> Iterator[Finding]:
 def _origin(step: Step, trace: Trace, blame: Blame) -> Finding:
     birth = _across_replicas(trace, trace.births[blame.birth])
     dump = trace.dumps[birth.dump]
-    message, fix = explain.why(trace, birth)
+    message, account = explain.what_happened(trace, birth), causes.of_birth(trace, birth, blame)
     clauses = [explain.data_clause(birth)]
     began = None if blame.intended else divergence.onset(step, birth)
     if began is not None:
         birth = replace(birth, evidence=birth.evidence and Evidence(birth.evidence.samples))
-        clauses[0], fix = divergence.explanation(step, began)
+        clauses[0], (story, fix) = None, divergence.explanation(step, began)
+        account = account._replace(cause="divergence", why=f"{story}.", fix=f"{fix}.")
     if blame.became_nan is not None and began is None:
-        clauses.append(explain.became_nan(trace, trace.births[blame.became_nan], dump))
+        clauses.append(explain.became_nan(trace, trace.births[blame.became_nan]))
     if blame.intended:
         clauses.append(f"the harm to {words.harmed(blame.harms)} comes from this ignored layer")
-        fix = "keep this layer's infinities out of the loss, or use a large finite number there"
     elif birth.nan and birth.parents:
         source = trace.dumps[trace.births[birth.parents[0]].dump].layer
         clauses.append(f'the infinities come from the ignored layer "{source}"')
     if trace.rewritten:
         clauses.append("as written the value is finite, but the graph optimiser regroups the sums")
-        fix = "guard it with a maximum, as in maximum(x, 1e-7): an added epsilon is rounded away"
     if blame.harms[0].role in ("decision", "check"):
         clauses.append(explain.where_it_ended(trace, blame.harms[0]))
     if not any(clauses):
@@ -124,9 +126,9 @@ def _origin(step: Step, trace: Trace, blame: Blame) -> Finding:
         severity="error",
         title=words.title(_kind(nan), step, _phase(dump, birth)),
         message=f"{message} {words.sentence(*clauses)}",
-        fix=f"{fix}.",
-        trail=origin.trail(trace, blame),
+        carriers=origin.carriers(trace, blame),
         diverged_at=began,
+        **account._asdict(),
     )
 
 
@@ -199,13 +201,12 @@ def written_from_outside(call: Call) -> Finding:
     """Variables that are non-finite at a call's end, though no step made them so."""
     first, last = call.spoilt_by[0], call.step_count - 1
     names = words.listed("variable", [f'"{writer.variable}"' for writer in call.spoilt_by])
-    by = f"the callback {first.callback}" if first.callback else "code outside the steps"
     return Finding(
         kind="non_finite",
         severity="error",
         title=f"Non-finite weights after {call.kind}, step {last}",
-        message=f"No step did harm, but {by} left the {names} non-finite.",
-        fix="check the values that it writes.",
+        message=f"No step did harm, but the call ended with the {names} non-finite.",
+        **causes.of_writer(first)._asdict(),
         model=call.model,
         call=call.kind,
         step=last,

@@ -68,7 +68,7 @@ def _suspects(
                 yield Blame(number, (harm,))
 
 
-def trail(trace: Trace, blame: Blame) -> frozenset[int]:
+def carriers(trace: Trace, blame: Blame) -> frozenset[int]:
     """The dumps that carried the value from its birth to the harm."""
     carried = {
         n for n, b in enumerate(trace.births) if n == blame.birth or blame.birth in b.parents

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from tfinspect.record import Evidence, Harm, Phase, Step
-from tfinspect.record.ops import facts_of
+from tfinspect.record import Dump, Evidence, Harm, Phase, Step
+from tfinspect.record.ops import facts_of, spoken
 
 _PHASES: dict[Phase, str] = {
     "input": "in the input",
@@ -72,7 +72,42 @@ def in_columns(evidence: Evidence) -> str:
     columns = [f'"{c}"' if isinstance(c, str) else c for c in evidence.columns or ()]
     if not columns or (len(columns) == 1 and f"[{columns[0]}]" in (evidence.part or "")):
         return evidence.part or "the input"
-    return f"{listed('column', columns)} of {evidence.part}"
+    return f"{listed('channel' if evidence.of_image else 'column', columns)} of {evidence.part}"
+
+
+def op_of(dump: Dump) -> str:
+    """`Log`, `the gradient of Log`."""
+    if dump.node.forward_op == "IdentityN":
+        return "a custom gradient"
+    forward = dump.node.forward_op
+    return f"the gradient of {spoken(forward)}" if forward else spoken(dump.op_type)
+
+
+def in_layer(dump: Dump) -> str:
+    """With a leading space, or empty."""
+    if dump.layer:
+        return f' in layer "{dump.layer}"'
+    return f" in the {dump.phase}" if dump.phase in ("loss", "update", "metric") else ""
+
+
+def place_of(dump: Dump) -> str:
+    """Its layer and its line, with a leading space, or empty."""
+    return in_layer(dump) + (f" ({dump.node.site})" if dump.node.site else "")
+
+
+def is_optimizer_state(read: Dump) -> bool:
+    return read.layer_path is None and any(d.phase == "update" for d in read.consumers)
+
+
+def variable(read: Dump) -> str:
+    noun = "the optimizer's state" if is_optimizer_state(read) else "the weight"
+    return f'{noun} "{read.node.variable}"'
+
+
+def index_noun(dump: Dump, of_segments: bool = False) -> str:
+    if of_segments or dump.op_type.startswith("UnsortedSegment"):
+        return "segment id"
+    return "label" if "Entropy" in dump.op_type else "index"
 
 
 def extent(evidence: Evidence) -> str | None:

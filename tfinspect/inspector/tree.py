@@ -51,7 +51,7 @@ class Tree:
 
     def mark(self, finding: Finding | None) -> None:
         """Highlight a finding's origin, and the path from there to the harm."""
-        origin, trail = (finding.dump, finding.trail) if finding else (None, frozenset[int]())
+        origin, trail = (finding.dump, finding.carriers) if finding else (None, frozenset[int]())
         if origin is self._origin and trail == self.trail:
             return
         self._origin, self.trail = origin, trail

@@ -25,6 +25,7 @@ from tfinspect.samples import evidence
 from tfinspect.samples.tables import Data
 from tfinspect.store.kept import Kept
 from tfinspect.store.store import OpenCall, Store
+from tfinspect.trail.swaps import Swaps
 
 
 @dataclass
@@ -176,7 +177,9 @@ class Recording:
         if judgement is None and fault.symptom.raised and not (trace.index_faults or trace.notes):
             judgement = Judgement(number, is_error=False, ruins=False)
         elif judgement is None:
-            attach = partial(evidence.attach, trace, moment.job.batch().parts, data, first_row)
+            parts = moment.job.batch().parts
+            swaps = Swaps(kept.executable, kept.snapshot, parts, trace)
+            attach = partial(evidence.attach, trace, parts, data, first_row, swaps)
             kept.amend(guard.optional(attach, trace), birth)
             self._note_dropped(self.store.shelf.add(kept))
             errors = self.run.errors_in(kept.step)

@@ -8,16 +8,20 @@ from tfinspect.record.pattern import Pattern, PatternName
 from tfinspect.record.step import NotKeptError, Source, Start, Step, Symptom
 from tfinspect.record.summary import Array, Summary, as_real, is_numeric, summarise
 from tfinspect.record.trace import Birth, Evidence, Harm, IndexFault, Role, Trace
+from tfinspect.record.trail import Cause, Ending, Hop, Trail, Unfit
 
 __all__ = [
     "Array",
     "Birth",
     "Call",
     "CallKind",
+    "Cause",
     "Dump",
+    "Ending",
     "Evidence",
     "Finding",
     "Harm",
+    "Hop",
     "IndexFault",
     "Node",
     "NotKeptError",
@@ -33,6 +37,8 @@ __all__ = [
     "Summary",
     "Symptom",
     "Trace",
+    "Trail",
+    "Unfit",
     "Writer",
     "as_real",
     "has_inf_or_nan",

@@ -7,8 +7,10 @@ from typing import Literal
 from tfinspect.record.call import Call, CallKind
 from tfinspect.record.dump import Dump
 from tfinspect.record.node import Phase, Site, layer_name
+from tfinspect.record.ops import spoken
 from tfinspect.record.scan import BadSample
 from tfinspect.record.step import Step
+from tfinspect.record.trail import Cause
 
 Severity = Literal["error", "warning", "notice"]
 
@@ -44,8 +46,15 @@ class Finding:
     recorded: Step | None = field(default=None, repr=False, compare=False)
     dump: Dump | None = field(default=None, repr=False, compare=False)
     """The tensor at fault, one of `recorded.dumps`."""
-    trail: frozenset[int] = field(default=frozenset(), repr=False, compare=False)
-    """The indexes of the dumps that carried the value from there to the harm."""
+    cause: Cause | None = None
+    why: str = ""
+    """Where the operand at fault came from or, without a cause, how far it could be followed."""
+    trail: tuple[Dump, ...] = field(default=(), repr=False, compare=False)
+    """The dumps that the operand passed through, in order of execution, ending with `dump`."""
+    elements: tuple[tuple[int, ...], ...] = field(default=(), repr=False, compare=False)
+    """For each dump of the trail, the index of the unfit element in it."""
+    carriers: frozenset[int] = field(default=frozenset(), repr=False, compare=False)
+    """The indexes of the dumps that carried the value from `dump` to the harm."""
     diverged_at: int | None = None
     """The step at which the loss began to climb, if divergence is the cause."""
 
@@ -61,11 +70,15 @@ class Finding:
     def line(self) -> int | None:
         return self.site.line if self.site else None
 
+    @property
+    def op_label(self) -> str | None:
+        """The op as a verdict names it."""
+        op = self.op_type and spoken(self.op_type)
+        return f"Gradient of {op}" if op and self.phase == "backward" else op
+
     def __str__(self) -> str:
         calls = self.recorded.source.calls if self.recorded else ()
-        op, name = self.op_type, layer_label(self, calls)
-        if op and self.phase == "backward":
-            op = f"Gradient of {op}"
+        op, name = self.op_label, layer_label(self, calls)
         layer = name and f'{"in layer" if op else "Layer"} "{name}"'
         place = " ".join(filter(None, (op, layer)))
         source = f"{self.site}:  {self.site.text}" if self.site else None
@@ -74,6 +87,7 @@ class Finding:
             headline(self, calls) + repeats,
             ", ".join(filter(None, (place, source))),
             self.message,
+            self.why and f"Why: {self.why}",
             self.fix and f"Fix: {self.fix}",
         )
         return "\n".join(filter(None, lines))

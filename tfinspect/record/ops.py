@@ -1,13 +1,14 @@
 """What is known about each op: how values flow through it, and why it gives NaN or Inf.
 
 Texts are format strings. `{a}` and `{b}` are a birth's operands, `{rows}` says where in the
-batch it is (or is empty), and `{limit}` names the dtype's largest number.
+batch it is (or is empty), and `{limit}` names the dtype's largest number. `{tiny}` and `{near_one}`
+are numbers that the op's dtype can tell from 0 and from 1.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 Flow = Literal[
     "each",  # Each output element comes from the broadcast inputs' elements at the same place.
@@ -18,12 +19,46 @@ Flow = Literal[
     "mix",  # Anything else.
 ]
 
+Passes = Literal[
+    "copy",  # It hands a value on, at most in another dtype.
+    "sum",
+    "difference",
+    "product",
+    "quotient",
+    "power",  # It gives 0 only for 0, and grows with its operand's size.
+    "weighted",  # A sum of products.
+    "bound",  # It picks one of its operands, or a limit.
+    "positive",  # In exact arithmetic it never gives 0.
+    "squash",  # In exact arithmetic it never gives 1 or -1.
+    "steps",  # It rounds on purpose.
+    "test",
+    "marks",  # It gives 0 except in a few places.
+    "lookup",  # It gives ids or positions.
+    "size",
+    "draw",
+]
+
 
 @dataclass(frozen=True, slots=True)
-class Cause:
+class Failure:
+    """One way in which an op gives NaN or an infinity."""
+
     when: Callable[[float, float], bool]
-    why: str
-    fix: str
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Accepts:
+    """The range that an operand must lie in. The op or its slope may fail at 0 or at an end."""
+
+    low: float = -math.inf
+    high: float = math.inf
+    guard: str = ""
+    """How to keep a value in it."""
+    operand: int = 0
+
+    def excess(self, value: float) -> float:
+        return max(self.low - value, value - self.high, 0.0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,9 +75,12 @@ class Indexing:
 @dataclass(frozen=True, slots=True)
 class OpFacts:
     flow: Flow = "mix"
-    causes: tuple[Cause, ...] = ()
+    causes: tuple[Failure, ...] = ()
     gradient: tuple[str, str] | None = None
-    """Why its gradient fails where the op itself is finite, and the fix."""
+    """Why its gradient fails where the op itself is finite, and how to mend its operand."""
+    passes: Passes | None = None
+    """How an unfit value gets through it, beyond what `flow` says."""
+    accepts: Accepts | None = None
     indexing: Indexing | None = None
     xla_differs: Literal["always", "on_nan"] | None = None
     """When XLA's version gives another answer than the plain kernel."""
@@ -58,104 +96,109 @@ def _always(a: float, b: float) -> bool:
     return True
 
 
-_POSITIVE = "keep the argument positive, for example with keras.ops.maximum(x, 1e-7)"
-_DIVISOR = "keep the divisor away from 0: add a small constant, or use keras.ops.divide_no_nan"
-_MASK = "mask with a large finite number such as -1e9, or pick values with keras.ops.where"
-_UNDER_ROOT = "add a small constant under the root, as in sqrt(x + 1e-12)"
-_CLIP = "clip the argument to just inside -1 and 1"
+_FLOOR = "keras.ops.maximum(x, {tiny})"
+_POSITIVE = Accepts(0, guard=_FLOOR)
+_DIVISOR = Accepts(guard="keras.ops.divide_no_nan")
+_UNIT = Accepts(-1, 1, "keras.ops.clip(x, -{near_one}, {near_one})")
+_UNDER_ROOT = "add a small constant under the root, as in sqrt(x + {tiny})"
 
 _LOG = (
-    Cause(lambda a, b: a == 0, "The log of 0{rows} is -inf.", _POSITIVE),
-    Cause(lambda a, b: a < 0, "The log of a negative number, {a}{rows}, is NaN.", _POSITIVE),
+    Failure(lambda a, b: a == 0, "The log of 0{rows} is -inf."),
+    Failure(lambda a, b: a < 0, "The log of a negative number, {a}{rows}, is NaN."),
 )
 _DIVIDE = (
-    Cause(lambda a, b: a == b == 0, "It divides 0 by 0{rows}.", _DIVISOR),
-    Cause(lambda a, b: b == 0, "It divides {a} by 0{rows}.", _DIVISOR),
-    Cause(lambda a, b: math.isinf(a) and math.isinf(b), "It divides {a} by {b}{rows}.", _MASK),
-    Cause(_always, "Dividing {a} by {b}{rows} goes beyond {limit}.", _DIVISOR),
+    Failure(lambda a, b: a == b == 0, "It divides 0 by 0{rows}."),
+    Failure(lambda a, b: b == 0, "It divides {a} by 0{rows}."),
+    Failure(lambda a, b: math.isinf(a) and math.isinf(b), "It divides {a} by {b}{rows}."),
+    Failure(_always, "Dividing {a} by {b}{rows} goes beyond {limit}."),
 )
-_ROOT = Cause(
-    lambda a, b: a < 0,
-    "The square root of a negative number, {a}{rows}, is NaN.",
-    "keep the argument at or above 0, for example with keras.ops.maximum(x, 1e-12)",
+_DIVISOR_SLOPE = (
+    "The divisor is 0 or close to it{rows}.",
+    "keep the divisor's size at {tiny} or more before dividing",
 )
+_ROOT = Failure(lambda a, b: a < 0, "The square root of a negative number, {a}{rows}, is NaN.")
 _ROOT_SLOPE = ("The square root is taken of 0{rows}, where its slope is infinite.", _UNDER_ROOT)
-_EXP = Cause(
-    _always,
-    "The exponential of {a}{rows} goes beyond {limit}.",
-    "clip the argument, subtract its maximum first, or use softplus or logsumexp",
-)
-_BOTH_INFINITE = Cause(
+_EXP = Failure(_always, "The exponential of {a}{rows} goes beyond {limit}.")
+_BOTH_INFINITE = Failure(
     lambda a, b: math.isinf(a) and math.isinf(b),
     "Infinities cancel{rows}: {a} and {b} give inf - inf, which is NaN.",
-    _MASK,
 )
-_ZERO_TIMES_INF = Cause(
-    lambda a, b: 0 in (a, b), "It multiplies {a} by {b}{rows}, which is NaN.", _MASK
-)
+_ZERO_TIMES_INF = Failure(lambda a, b: 0 in (a, b), "It multiplies {a} by {b}{rows}, which is NaN.")
 _POWER = (
-    Cause(
-        lambda a, b: a < 0 and b % 1 != 0,
-        "A negative base, {a}{rows}, has no real power {b}.",
-        "keep the base at or above 0, or take the power of its absolute value",
+    Failure(
+        lambda a, b: a < 0 and b % 1 != 0, "A negative base, {a}{rows}, has no real power {b}."
     ),
-    Cause(lambda a, b: a == 0, "0 to the power {b}{rows} divides by 0.", _POSITIVE),
+    Failure(lambda a, b: a == 0, "0 to the power {b}{rows} divides by 0."),
+)
+_POWER_SLOPE = (
+    "The base is 0 or close to it{rows}, and the gradient raises it to a negative power.",
+    "build a whole power by multiplying, as in x * x; for any other, add {tiny} to the base",
 )
 _SOFTMAX = (
-    Cause(
-        lambda a, b: b == -math.inf,
-        "Every score{rows} is -inf, so softmax divides 0 by 0.",
-        "drop empty sequences, or mask with a large finite number",
-    ),
-    Cause(
-        lambda a, b: b == math.inf,
-        "A score{rows} is +inf, so softmax computes inf - inf.",
-        "keep the scores finite: scale or clip them",
-    ),
+    Failure(lambda a, b: b == -math.inf, "Every score{rows} is -inf, so softmax divides 0 by 0."),
+    Failure(lambda a, b: b == math.inf, "A score{rows} is +inf, so softmax computes inf - inf."),
 )
-_OUTSIDE_UNIT = Cause(_always, "It is finite only between -1 and 1, and gets {a}{rows}.", _CLIP)
-_UNIT_SLOPE = ("Its argument is 1 or -1{rows}, where its slope is infinite.", _CLIP)
+_OUTSIDE_UNIT = Failure(_always, "It is finite only between -1 and 1, and gets {a}{rows}.")
+_UNIT_SLOPE = (
+    "Its argument is 1 or -1{rows}, where its slope is infinite.",
+    f"keep the argument just inside them, with {_UNIT.guard}",
+)
 _PHASE_SLOPE = (
     "The angle is taken of exactly 0{rows}, where it has no slope.",
-    "add a small constant to the value before taking its angle",
+    "add a small constant such as 0.01 to the value before taking its angle",
 )
-_SINGULAR = (
-    Cause(
-        _always,
-        "The matrix{rows} is singular or not positive definite.",
-        "add a small constant to the diagonal, as in m + 1e-6 * eye(n)",
-    ),
-)
+_SINGULAR = (Failure(_always, "The matrix{rows} is singular or not positive definite."),)
 _SPECTRUM_SLOPE = (
     "The matrix{rows} has equal or zero singular values, where the slope is undefined.",
-    "add a little noise or a small constant to the diagonal",
+    "add a little noise to the matrix",
 )
-_POLE = Cause(_always, "It has a pole at {a}{rows}.", _POSITIVE)
+_NO_ALIGNMENT = Failure(
+    _always,
+    "A label{rows} has no alignment: it needs a time step for each of its characters, and one "
+    "more between two that are the same.",
+)
 
 
 def _rows(names: str, facts: OpFacts) -> dict[str, OpFacts]:
     return dict.fromkeys(names.split(), facts)
 
 
-def _each(*causes: Cause, gradient: tuple[str, str] | None = None) -> OpFacts:
-    return OpFacts("each", causes, gradient)
+def _each(passes: Passes | None = None, *causes: Failure, **more: Any) -> OpFacts:
+    return OpFacts("each", causes, passes=passes, **more)
 
 
-_SEGMENTS = OpFacts(indexing=Indexing(1, 2, "segments"), keeps_rows=False)
+_SEGMENTS = OpFacts(passes="sum", indexing=Indexing(1, 2, "segments"), keeps_rows=False)
 
 OPS: dict[str, OpFacts] = {
     **_rows(
-        "Identity Snapshot StopGradient PreventGradient EnsureShape CheckNumerics Neg Abs"
-        " Square Sign Floor Ceil Round Rint Sin Cos Tan Atan Tanh Asinh Sigmoid Softplus Softsign"
-        " Elu Selu Erf Erfc Real Imag Conj Complex ComplexAbs Equal NotEqual Less LessEqual"
-        " Greater GreaterEqual LogicalAnd LogicalOr LogicalNot TanhGrad SigmoidGrad ReluGrad"
-        " Relu6Grad LeakyReluGrad EluGrad SeluGrad SoftplusGrad SoftsignGrad ReciprocalGrad"
-        " MulNoNan BiasAdd CheckNumericsV2",
+        "Identity Snapshot StopGradient PreventGradient EnsureShape CheckNumerics CheckNumericsV2",
+        _each("copy"),
+    ),
+    **_rows(
+        "ReadVariableOp AssignVariableOp _EagerConst IdentityN TensorListGetItem TensorListPopBack"
+        " TensorListStack OptionalGetValue",
+        OpFacts(passes="copy"),
+    ),
+    "ResourceGather": OpFacts(passes="copy", indexing=Indexing(1, 0)),
+    **_rows(
+        "Sin Cos Tan Atan Asinh Elu Selu Real Imag Conj Complex TanhGrad SigmoidGrad ReluGrad"
+        " Relu6Grad LeakyReluGrad EluGrad SeluGrad SoftplusGrad SoftsignGrad ReciprocalGrad",
         _each(),
     ),
-    "Cast": OpFacts("each", decision="a cast to integers"),
-    "ArgMax": OpFacts("reduce", decision="argmax"),
-    "ArgMin": OpFacts("reduce", decision="argmin"),
+    **_rows("Neg MulNoNan", _each("product")),
+    **_rows("Abs Square ComplexAbs", _each("power")),
+    **_rows("Sign Floor Ceil Round Rint", _each("steps")),
+    **_rows("Sigmoid Softplus Erfc", _each("positive")),
+    **_rows("Tanh Softsign Erf", _each("squash")),
+    **_rows(
+        "Equal NotEqual Less LessEqual Greater GreaterEqual LogicalAnd LogicalOr LogicalNot",
+        _each("test"),
+    ),
+    **_rows("Any All", OpFacts(passes="test")),
+    "BiasAdd": _each("sum"),
+    "Cast": _each("copy", decision="a cast to integers"),
+    "ArgMax": OpFacts("reduce", passes="lookup", decision="argmax"),
+    "ArgMin": OpFacts("reduce", passes="lookup", decision="argmin"),
     **_rows("TopK TopKV2", OpFacts("last_axis", decision="a top-k or sort")),
     **_rows("InTopK InTopKV2 ApproxTopK", OpFacts(decision="a top-k")),
     "NthElement": OpFacts(decision="a sort"),
@@ -167,61 +210,99 @@ OPS: dict[str, OpFacts] = {
         "CudnnRNN CudnnRNNV2 CudnnRNNV3 FusedBatchNormV3 FusedBatchNormGradV3",
         OpFacts(reserves_from=3),
     ),
-    **_rows(
-        "Relu Relu6 LeakyRelu Maximum Minimum ClipByValue", OpFacts("each", xla_differs="on_nan")
-    ),
-    **_rows("SqrtGrad RsqrtGrad", OpFacts("each", xla_differs="always")),
-    **_rows(
-        "Add AddV2 AddN Sub SquaredDifference AssignAddVariableOp AssignSubVariableOp",
-        _each(_BOTH_INFINITE),
-    ),
-    "Mul": _each(_ZERO_TIMES_INF),
+    **_rows("Relu Relu6 Maximum Minimum ClipByValue", _each("bound", xla_differs="on_nan")),
+    "LeakyRelu": _each(xla_differs="on_nan"),
+    "SqrtGrad": _each(accepts=_POSITIVE, xla_differs="always"),
+    "RsqrtGrad": _each(xla_differs="always"),
+    **_rows("Add AddV2 AddN AssignAddVariableOp", _each("sum", _BOTH_INFINITE)),
+    **_rows("Sub SquaredDifference AssignSubVariableOp", _each("difference", _BOTH_INFINITE)),
+    "Mul": _each("product", _ZERO_TIMES_INF),
     **_rows(
         "RealDiv Div FloorDiv FloorMod Mod DivNoNan Xdivy",
-        _each(*_DIVIDE, gradient=("The divisor is 0 or close to it{rows}.", _DIVISOR)),
-    ),
-    **_rows("Reciprocal Inv", _each(Cause(_always, "It divides 1 by {a}{rows}.", _DIVISOR))),
-    "Log": _each(
-        *_LOG, gradient=("The log is taken of 0{rows}, where its slope is infinite.", _POSITIVE)
-    ),
-    "Log1p": _each(
-        Cause(
-            _always,
-            "log1p needs more than -1, and gets {a}{rows}.",
-            "replace marker values such as -1 or -999 first, or clip the argument",
-        )
+        _each("quotient", *_DIVIDE, gradient=_DIVISOR_SLOPE, accepts=replace(_DIVISOR, operand=1)),
     ),
     **_rows(
-        "Xlogy Xlog1py",
-        _each(Cause(lambda a, b: b <= 0, "Its log gets {b}{rows}.", _POSITIVE)),
+        "Reciprocal Inv",
+        _each("quotient", Failure(_always, "It divides 1 by {a}{rows}."), accepts=_DIVISOR),
     ),
-    "Sqrt": _each(_ROOT, gradient=_ROOT_SLOPE),
-    "Rsqrt": _each(
-        _ROOT,
-        Cause(_always, "It divides 1 by the square root of {a}{rows}.", _UNDER_ROOT),
-        gradient=("The argument is so near 0{rows} that its slope overflows.", _UNDER_ROOT),
-    ),
-    "Pow": _each(
-        *_POWER,
+    "Log": _each(
+        None,
+        *_LOG,
         gradient=(
-            "The base is 0{rows}, where a power below 1 has an infinite slope.",
-            "add a small constant to the base",
+            "The log is taken of 0 or nearly 0{rows}, where its slope is infinite.",
+            f"keep the argument positive, with {_FLOOR}",
         ),
+        accepts=_POSITIVE,
     ),
-    **_rows("Exp Expm1 Sinh Cosh", _each(_EXP)),
-    **_rows("Acos Asin Atanh Erfinv", _each(_OUTSIDE_UNIT, gradient=_UNIT_SLOPE)),
+    "Log1p": _each(
+        None,
+        Failure(_always, "log1p needs more than -1, and gets {a}{rows}."),
+        accepts=Accepts(-1, guard="keras.ops.maximum(x, -{near_one})"),
+    ),
+    "Xlogy": _each(
+        None,
+        Failure(lambda a, b: b <= 0, "Its log gets {b}{rows}."),
+        accepts=replace(_POSITIVE, operand=1),
+    ),
+    "Xlog1py": _each(
+        None,
+        Failure(lambda a, b: b <= -1, "Its log1p gets {b}{rows}."),
+        accepts=Accepts(-1, guard="keras.ops.maximum(y, -{near_one})", operand=1),
+    ),
+    "Sqrt": _each("power", _ROOT, gradient=_ROOT_SLOPE, accepts=_POSITIVE),
+    "Rsqrt": _each(
+        "quotient",
+        _ROOT,
+        Failure(_always, "It divides 1 by the square root of {a}{rows}."),
+        gradient=("The argument is so near 0{rows} that its slope overflows.", _UNDER_ROOT),
+        accepts=_POSITIVE,
+    ),
+    "Pow": _each("power", *_POWER, gradient=_POWER_SLOPE, accepts=_POSITIVE),
+    "Exp": _each("positive", _EXP),
+    **_rows("Expm1 Sinh Cosh", _each(None, _EXP)),
+    **_rows(
+        "Acos Asin Atanh Erfinv", _each(None, _OUTSIDE_UNIT, gradient=_UNIT_SLOPE, accepts=_UNIT)
+    ),
     "Acosh": _each(
-        Cause(_always, "acosh needs at least 1, and gets {a}{rows}.", "clip the argument above 1"),
-        gradient=("Its argument is 1{rows}, where its slope is infinite.", "clip it above 1"),
+        None,
+        Failure(_always, "acosh needs at least 1, and gets {a}{rows}."),
+        gradient=(
+            "Its argument is 1{rows}, where its slope is infinite.",
+            "keep the argument above 1, with keras.ops.maximum(x, 1 / {near_one})",
+        ),
+        accepts=Accepts(1, guard="keras.ops.maximum(x, 1 / {near_one})"),
     ),
     **_rows("Atan2 Angle", _each(gradient=_PHASE_SLOPE)),
-    **_rows("Lgamma Digamma", _each(_POLE)),
+    **_rows(
+        "Lgamma Digamma",
+        _each(None, Failure(_always, "It has a pole at {a}{rows}."), accepts=_POSITIVE),
+    ),
     **_rows("Select SelectV2", OpFacts("select")),
-    **_rows("Softmax LogSoftmax", OpFacts("last_axis", _SOFTMAX)),
-    **_rows("Sum Mean", OpFacts("reduce", (_BOTH_INFINITE,))),
-    "Prod": OpFacts("reduce"),
-    "EuclideanNorm": OpFacts("reduce", gradient=_ROOT_SLOPE),
-    **_rows("Max Min", OpFacts("reduce", xla_differs="on_nan")),
+    "Softmax": OpFacts("last_axis", _SOFTMAX, passes="positive"),
+    "LogSoftmax": OpFacts("last_axis", _SOFTMAX),
+    **_rows("Sum Mean", OpFacts("reduce", (_BOTH_INFINITE,), passes="sum")),
+    "Prod": OpFacts("reduce", passes="product"),
+    "EuclideanNorm": OpFacts("reduce", gradient=_ROOT_SLOPE, passes="power"),
+    **_rows("Max Min", OpFacts("reduce", passes="bound", xla_differs="on_nan")),
+    **_rows("Cumsum AvgPool AvgPool3D SegmentSum SegmentMean", OpFacts(passes="sum")),
+    **_rows("SegmentMax SegmentMin", OpFacts(passes="bound")),
+    "Cumprod": OpFacts(passes="product"),
+    **_rows(
+        "MatMul BatchMatMulV2 BatchMatMulV3 Einsum Conv Conv2D Conv3D DepthwiseConv2dNative"
+        " Conv2DBackpropInput Conv3DBackpropInputV2",
+        OpFacts(passes="weighted"),
+    ),
+    **_rows("OneHot Bincount DenseBincount", OpFacts(passes="marks")),
+    **_rows(
+        "LookupTableFindV2 StringToHashBucketFast StringToHashBucketStrong Bucketize Range",
+        OpFacts(passes="lookup"),
+    ),
+    **_rows(
+        "RandomUniform RandomUniformInt RandomStandardNormal TruncatedNormal RandomGamma"
+        " RandomPoissonV2",
+        OpFacts(passes="draw"),
+    ),
+    **_rows("CTCLoss CTCLossV2", OpFacts(causes=(_NO_ALIGNMENT,))),
     **_rows(
         "Reshape ExpandDims Squeeze Transpose ConcatV2 Pack Unpack Split SplitV Slice StridedSlice"
         " StridedSliceGrad Tile BroadcastTo Pad PadV2 MirrorPad ReverseV2 ReverseSequence Roll"
@@ -233,7 +314,7 @@ OPS: dict[str, OpFacts] = {
     "GatherV2": OpFacts("move", indexing=Indexing(1, 0, "axis")),
     "GatherNd": OpFacts("move", indexing=Indexing(1, 0, "nd")),
     **_rows(
-        "ResourceGather ResourceScatterUpdate ResourceScatterAdd ResourceScatterSub"
+        "ResourceScatterUpdate ResourceScatterAdd ResourceScatterSub"
         " ResourceScatterMul ResourceScatterDiv ResourceScatterMin ResourceScatterMax",
         OpFacts(indexing=Indexing(1, 0)),
     ),
@@ -245,7 +326,10 @@ OPS: dict[str, OpFacts] = {
     ),
     "ScatterNd": OpFacts(indexing=Indexing(0, 2, "nd_shape")),
     **_rows("UnsortedSegmentSum UnsortedSegmentProd", _SEGMENTS),
-    **_rows("UnsortedSegmentMin UnsortedSegmentMax", replace(_SEGMENTS, xla_differs="always")),
+    **_rows(
+        "UnsortedSegmentMin UnsortedSegmentMax",
+        replace(_SEGMENTS, passes="bound", xla_differs="always"),
+    ),
     **_rows(
         "SparseSegmentSum SparseSegmentMean SparseSegmentSqrtN", OpFacts(indexing=Indexing(1, 0))
     ),
@@ -256,10 +340,9 @@ OPS: dict[str, OpFacts] = {
     ),
     "SparseSoftmaxCrossEntropyWithLogits": OpFacts(
         causes=(
-            Cause(
+            Failure(
                 lambda a, b: not 0 <= a < b,
                 "The label {a}{rows} is out of range: there are {b} classes, numbered from 0.",
-                "number the labels from 0, or widen the output layer",
             ),
         ),
         indexing=Indexing(1, 0, "classes"),
@@ -271,21 +354,33 @@ OPS: dict[str, OpFacts] = {
         OpFacts(causes=_SINGULAR),
     ),
     **_rows("Svd SelfAdjointEigV2 Qr", OpFacts(gradient=_SPECTRUM_SLOPE)),
-    "MaxPool": OpFacts(xla_differs="on_nan"),
+    "MaxPool": OpFacts(passes="bound", xla_differs="on_nan"),
     **_rows(
         "StatelessRandomGetKeyCounter StatelessRandomUniformV2 StatelessRandomNormalV2"
         " StatelessTruncatedNormalV2 StatelessRandomUniformIntV2"
         " StatelessRandomUniformFullIntV2 StatelessRandomGammaV3 StatelessShuffle",
-        OpFacts(xla_differs="always"),
+        OpFacts(passes="draw", xla_differs="always"),
     ),
     **_rows(
         "BiasAddGrad Conv2DBackpropFilter Conv3DBackpropFilterV2 L2Loss"
-        " DepthwiseConv2dNativeBackpropFilter Shape ShapeN Size Rank Where",
+        " DepthwiseConv2dNativeBackpropFilter Where",
         OpFacts(keeps_rows=False),
     ),
+    **_rows("Shape ShapeN Size Rank", OpFacts(passes="size", keeps_rows=False)),
 }
 
 _UNKNOWN = OpFacts()
+_SPOKEN = {
+    "EagerPyFunc": "tf.py_function",
+    "PyFunc": "tf.numpy_function",
+    "PyFuncStateless": "tf.numpy_function",
+    "IdentityN": "tf.custom_gradient",
+}
+
+
+def spoken(op_type: str) -> str:
+    """An op's type, or what the user wrote to get it."""
+    return _SPOKEN.get(op_type, op_type)
 
 
 def facts_of(op_type: str) -> OpFacts:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 from tfinspect.record.dump import Dump
 from tfinspect.record.ops import facts_of
+from tfinspect.record.trail import Trail
 
 if TYPE_CHECKING:
     from tfinspect.record.step import Symptom
@@ -63,6 +64,8 @@ class Evidence:
     """The first sample's columns and values as text. A line of a file is one unnamed column."""
     untraced: str | None = None
     """A sentence on why the rows could not be followed all the way back to their records."""
+    of_image: bool = False
+    """The part holds images, so its columns are channels."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +89,7 @@ class Birth:
     evidence: Evidence | None = None
     dropped: int = 0
     """How many more elements were born here, and did no harm. The other fields leave them out."""
+    trail: Trail | None = None
 
     @property
     def nan(self) -> bool:
@@ -106,6 +110,7 @@ class IndexFault:
     evidence: Evidence | None = None
     of_segments: bool = False
     """Whether the indices are segment ids, for an op that takes both kinds."""
+    trail: Trail | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)

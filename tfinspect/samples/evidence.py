@@ -4,13 +4,16 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from tfinspect.execute import batch
-from tfinspect.record import Array, Birth, Evidence, IndexFault, Trace, is_numeric
+from tfinspect.record import Array, Birth, Evidence, IndexFault, Trace, Trail, is_numeric
 from tfinspect.samples.tables import CHUNK_CELLS, Data, Samples, Table, table_of
+from tfinspect.trail.swaps import Swaps
+
+Fault = TypeVar("Fault", Birth, IndexFault)
 
 _EXPLAINED_MOST = 16
 _OUTLIER_SPREADS = 30.0
@@ -26,29 +29,136 @@ class Offence(NamedTuple):
     test: Callable[[Array], Array]
 
 
-def attach(trace: Trace, parts: dict[str, Any], data: Data | None, first_row: int) -> Trace:
-    """The same trace, with evidence on whatever did harm."""
+def attach(
+    trace: Trace,
+    parts: dict[str, Any],
+    data: Data | None,
+    first_row: int,
+    swaps: Swaps | None = None,
+) -> Trace:
+    """The same trace, with evidence on whatever did harm.
+
+    Rows are blamed only if `swaps` bears that out. Without it, the caller has tried them itself.
+    """
     tables = [table_of(leaf, data) for leaf in batch.leaves(parts)]
+    if data is not None and data.parts.get("sample_weight") is None and tables and tables[0]:
+        tables = [_as_class_weight(table, tables[0]) for table in tables]
     samples = Samples(tables, first_row + (data.offset if data else 0))
+
+    def with_evidence(fault: Fault) -> Fault:
+        found, rows = _suspicion(trace, fault, tables, samples)
+        if swaps and found != Evidence() and not _is_cured(fault, found, rows, tables, swaps):
+            return fault
+        return replace(fault, evidence=found)
+
     births, faults = list(trace.births), list(trace.index_faults)
-    for number in sorted(trace.harmful_births)[:_EXPLAINED_MOST]:
-        birth = births[number]
-        if birth.source == "variable":
-            continue
-        found = samples.of(birth.rows)
-        if birth.rows and birth.cells:
-            found = _in_cells(found, tables, birth.rows, birth.cells, partial(_offence, birth))
-        elif (phase := trace.dumps[birth.dump].phase) != "metric":
-            targets = [t for t in tables if t and phase == "loss" and t.leaf.path[0] == "y"]
-            suspects = (_outlier(some, samples, birth.rows) for some in (targets, tables))
-            found = next(filter(None, suspects), found)
-        births[number] = replace(birth, evidence=found)
-    for number, fault in enumerate(faults[:_EXPLAINED_MOST]):
-        found = samples.of(fault.rows)
-        if fault.rows and fault.cells:
-            found = _in_cells(found, tables, fault.rows, fault.cells, partial(_stray, fault))
-        faults[number] = replace(fault, evidence=found)
+    for number, birth in enumerate(births):
+        if birth.trail and birth.source != "variable":
+            births[number] = with_evidence(birth)
+    faults[:_EXPLAINED_MOST] = map(with_evidence, faults[:_EXPLAINED_MOST])
     return replace(trace, births=tuple(births), index_faults=tuple(faults))
+
+
+def _as_class_weight(table: Table | None, first: Table) -> Table | None:
+    """Keras hands `class_weight` to a step as one weight for each row."""
+    if table is None or first.whole is None or table.leaf.path != ("sample_weight",):
+        return table
+    return replace(table, leaf=table.leaf._replace(path=("class_weight",)))
+
+
+def _suspicion(
+    trace: Trace, fault: Birth | IndexFault, tables: Sequence[Table | None], samples: Samples
+) -> tuple[Evidence, Sequence[int]]:
+    """What would be said of the data, and the rows of the batch that this blames."""
+    found, rows, trail = samples.of(fault.rows), fault.rows or (), fault.trail
+    if trail and trail.cause in ("weight", "constant", "draw", "empty"):
+        return found, rows
+    if rows and fault.cells:
+        judge = partial(_offence, fault) if isinstance(fault, Birth) else partial(_stray, fault)
+        return _in_cells(found, tables, rows, fault.cells, judge), rows
+    if trail and trail.ending == "batch":
+        name = trace.dumps[trail.hops[0].dump].node_name
+        for table in tables:
+            if table and table.leaf.name == name:
+                return _at_source(table, trail, samples, rows)
+    phase = trace.dumps[fault.dump].phase
+    if isinstance(fault, Birth) and phase != "metric":
+        targets = [t for t in tables if t and phase == "loss" and t.leaf.path[0] == "y"]
+        suspects = (_outlier(some, samples, rows) for some in (targets, tables))
+        return next(filter(None, suspects), (found, rows))
+    return found, rows
+
+
+def _is_cured(
+    fault: Birth | IndexFault,
+    found: Evidence,
+    rows: Sequence[int],
+    tables: Sequence[Table | None],
+    swaps: Swaps,
+) -> bool:
+    """Whether the step is sound with a healthy row in the place of each of these."""
+    if not rows:
+        return False
+    if len(rows) < swaps.size and swaps.is_sound_without(fault, rows):
+        return True
+    if fault.trail is None or fault.trail.cause in ("weight", "constant", "draw"):
+        return False
+    # The batch may have no healthy row to offer.
+    stand_ins = [_other_sample(tables, found)] if len(rows) >= swaps.size else []
+    if fault.trail.cause == "data":
+        stand_ins.append(_mended(tables, found, rows))
+    return any(swaps.is_sound_with(fault, arrays) for arrays in stand_ins if arrays)
+
+
+def _other_sample(tables: Sequence[Table | None], found: Evidence) -> dict[int, Array]:
+    """A batch that is filled with one sample from elsewhere in the data."""
+    known = {leaf: (t, t.whole) for leaf, t in enumerate(tables) if t and t.whole is not None}
+    if not known or not found.samples:
+        return {}
+    count = min(len(whole) for _, whole in known.values())
+    other = (max(found.samples) + count // 2) % count
+    return {
+        leaf: np.broadcast_to(whole[other].reshape(table.batch.shape[1:]), table.batch.shape)
+        for leaf, (table, whole) in known.items()
+    }
+
+
+def _mended(
+    tables: Sequence[Table | None], found: Evidence, rows: Sequence[int]
+) -> dict[int, Array]:
+    """The batch with an ordinary value in the suspect columns of these rows."""
+    for leaf, table in enumerate(tables):
+        if table and table.leaf.name == found.part and found.value is not None:
+            cells = table.batch.reshape(len(table.batch), -1, table.width).copy()
+            names = map(table.column_name, range(table.width))
+            chosen = [at for at, name in enumerate(names) if name in (found.columns or [name])]
+            cells[np.ix_(rows, range(cells.shape[1]), chosen)] = (
+                0.5  # As an id or a label, that is 0.
+            )
+            return {leaf: cells.reshape(table.batch.shape)}
+    return {}
+
+
+def _at_source(
+    table: Table, trail: Trail, samples: Samples, rows: Sequence[int]
+) -> tuple[Evidence, Sequence[int]]:
+    """The cell of the batch at which the trail ends."""
+    source = trail.hops[0]
+    column = source.element[-1] if table.batch.ndim > 1 else 0
+    offence, name = _extreme(source.value), table.column_name(column)
+    if trail.unfit == "huge" and not rows:
+        rows = np.flatnonzero(offence.test(table.columns(table.batch, [column])).any(1)).tolist()
+    if source.element[0] not in rows:  # It reached them from a row of its own.
+        rows = source.element[:1]
+    distances = _distances(table, source.element[:1])
+    found = replace(
+        samples.of(rows),
+        columns=None if name is None else (name,),
+        outlier=distances is not None and bool(distances[..., column].max() > _OUTLIER_SPREADS),
+    )
+    if trail.unfit == "huge" or found.outlier:
+        return _counted(found, table, [column], offence), rows
+    return _in_part(found, table, source.value), rows
 
 
 def _in_cells(
@@ -69,7 +179,7 @@ def _in_cells(
         if offence := judge(values):
             return _counted(found, table, columns, offence)
         if found.part is None:
-            found = replace(found, part=table.leaf.name, value=float(values[0]))
+            found = _in_part(found, table, values[0])
     return found
 
 
@@ -101,41 +211,44 @@ def _extreme(value: float) -> Offence:
 
 
 def _outlier(
-    tables: Sequence[Table | None], samples: Samples, rows: Sequence[int] | None
-) -> Evidence | None:
+    tables: Sequence[Table | None], samples: Samples, rows: Sequence[int]
+) -> tuple[Evidence, Sequence[int]] | None:
     """The value in these rows, or else in the batch, that lies farthest from its column."""
     farthest, found = _OUTLIER_SPREADS, None
-    for table in tables:
-        if table is None or table.batch.dtype.kind != "f" or table.width > _COLUMNS_MOST:
-            continue
-        reference = table.batch if table.whole is None else table.whole
-        if len(reference) < 8:
-            continue
-        reference = reference[:: max(1, reference.size // _REFERENCE_CELLS)]
-        usual = reference.astype(np.float64).reshape(-1, table.width)
-        low, middle, high = np.percentile(np.nan_to_num(usual), [10, 50, 90], axis=0)
+    for table in filter(None, tables):
         chosen = list(rows or range(len(table.batch)))
-        values = table.batch[chosen].astype(np.float64).reshape(len(chosen), -1, table.width)
-        spread = np.where(high == low, 1.0, (high - low) / 2)
-        distance = np.where(np.isfinite(values), np.abs(values - middle) / spread, 0.0)
-        if distance.max() > farthest:
-            row, inner, column = map(int, np.unravel_index(np.argmax(distance), distance.shape))
-            farthest, found = (
-                distance.max(),
-                (table, chosen[row], column, values[row, inner, column]),
-            )
+        distances = _distances(table, chosen)
+        if distances is not None and distances.max() > farthest:
+            row, inner, column = map(int, np.unravel_index(np.argmax(distances), distances.shape))
+            value = table.batch[chosen[row]].reshape(-1, table.width)[inner, column]
+            farthest, found = distances.max(), (table, chosen[row], column, float(value))
     if found is None:
         return None
     table, row, column, value = found
-    name = table.column_name(column)
-    seen = replace(
-        samples.of(rows or [row]), columns=None if name is None else (name,), outlier=True
-    )
-    return _counted(seen, table, [column], _extreme(float(value)))
+    name, rows = table.column_name(column), rows or [row]
+    seen = replace(samples.of(rows), columns=None if name is None else (name,), outlier=True)
+    return _counted(seen, table, [column], _extreme(value)), rows
+
+
+def _distances(table: Table, rows: Sequence[int]) -> Array | None:
+    """How many spreads each value of these rows lies from the median of its column."""
+    reference = table.batch if table.whole is None else table.whole
+    if table.batch.dtype.kind != "f" or table.width > _COLUMNS_MOST or len(reference) < 8:
+        return None
+    reference = reference[:: max(1, reference.size // _REFERENCE_CELLS)]
+    usual = reference.astype(np.float64).reshape(-1, table.width)
+    low, middle, high = np.percentile(np.nan_to_num(usual), [10, 50, 90], axis=0)
+    values = table.batch[list(rows)].astype(np.float64).reshape(len(rows), -1, table.width)
+    spread = np.where(high == low, 1.0, (high - low) / 2)
+    return np.where(np.isfinite(values), np.abs(values - middle) / spread, 0.0)
+
+
+def _in_part(found: Evidence, table: Table, value: float) -> Evidence:
+    return replace(found, part=table.leaf.name, value=float(value), of_image=table.batch.ndim >= 4)
 
 
 def _counted(found: Evidence, table: Table, columns: Sequence[int], offence: Offence) -> Evidence:
-    found = replace(found, part=table.leaf.name, value=float(offence.value))
+    found = _in_part(found, table, offence.value)
     if table.whole is None:
         return found
     stride = max(1, CHUNK_CELLS // max(table.whole[0].size, 1))

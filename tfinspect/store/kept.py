@@ -1,7 +1,7 @@
 """A recorded step with all that it takes to replay it, or to go back to before it."""
 
-from collections.abc import Hashable
-from functools import cached_property
+from collections.abc import Collection, Hashable
+from functools import cached_property, partial
 from typing import Any
 
 import tensorflow as tf
@@ -16,6 +16,8 @@ from tfinspect.record import Array, Dump, Harm, NotKeptError, Step, Symptom, Tra
 from tfinspect.record.ops import facts_of
 from tfinspect.replay.recorder import Recorder
 from tfinspect.store.held import Held
+from tfinspect.trail.origins import with_trails
+from tfinspect.trail.values import Picker, Values
 
 
 class Kept(Held):
@@ -61,6 +63,13 @@ class Kept(Held):
         return trace
 
     def find_origin(self, budget: int) -> Trace:
+        """Replay a faulty step, and follow each operand at fault back to its source."""
+        trace, program = self._reproduce(budget), self.executable.program
+        values = Values(trace, program, self.snapshot, self.value, self._values_of, budget)
+        self.trace = guard.optional(partial(with_trails, trace, values), trace)
+        return self.trace
+
+    def _reproduce(self, budget: int) -> Trace:
         """The graph as written comes first. Only if that is harmless do compiled values help."""
         symptom, as_written = self.step.symptom or Symptom(), self.replay(budget)
         if symptom.drifted or not symptom.harms or as_written.reproduces(symptom):
@@ -74,6 +83,12 @@ class Kept(Held):
             return as_compiled
         self._known = fresh_draws
         return self.replay(budget)
+
+    def _values_of(self, indexes: Collection[int]) -> dict[int, Array]:
+        serials = {self._serials[index]: index for index in indexes}
+        picker = Picker(serials)
+        self._run(picker)
+        return {serials[serial]: array for serial, array in picker.values.items()}
 
     def amend(self, trace: Trace, birth: Hashable) -> None:
         self.trace, self.birth = trace, birth

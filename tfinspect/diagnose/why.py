@@ -1,0 +1,331 @@
+"""The "Why" line: where the operand at fault came from."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tfinspect.diagnose import words
+from tfinspect.diagnose.words import number, op_of, place_of
+from tfinspect.record import Birth, Dump, Ending, IndexFault, Trace, Trail, Writer
+from tfinspect.record.ops import facts_of
+
+
+@dataclass(frozen=True)
+class Case:
+    """A fault with its trail."""
+
+    trace: Trace
+    trail: Trail
+    fault: Birth | IndexFault
+
+    @property
+    def dumps(self) -> tuple[Dump, ...]:
+        return tuple(self.trace.dumps[hop.dump] for hop in self.trail.hops)
+
+    @property
+    def source(self) -> Dump:
+        return self.dumps[0]
+
+    @property
+    def failing(self) -> Dump:
+        return self.dumps[-1]
+
+    @property
+    def value(self) -> float:
+        """That of the source."""
+        return self.trail.hops[0].value
+
+    @property
+    def operand(self) -> float:
+        """What the failing op got."""
+        return self.trail.hops[-2:][0].value
+
+    @property
+    def is_unchanged(self) -> bool:
+        return all(number(hop.value) == number(self.value) for hop in self.trail.hops[:-1])
+
+    @property
+    def part(self) -> str:
+        """For a source in the batch, its name. A column is named only if a swap bore it out."""
+        evidence, name = self.fault.evidence, self.source.node_name.partition("/")[0]
+        if evidence and evidence.part == "class_weight" and name == "sample_weight":
+            return evidence.part
+        if evidence and evidence.part == name and evidence.value == self.value:
+            return words.in_columns(evidence)
+        return name
+
+    def last(self, *passes: str) -> Dump | None:
+        """The op of these kinds that is nearest to the failing one."""
+        kinds = (d for d in self.dumps[-2::-1] if facts_of(d.op_type).passes in passes)
+        return next(kinds, None)
+
+
+def of(case: Case) -> str:
+    trail = case.trail
+    if case.failing.op_type.startswith("CTCLoss"):
+        return "the label is too long for the number of time steps that the model gives it"
+    if trail.cause == "slope":
+        story = "the op's value is sound, but its slope is not"
+        if trail.ending == "lost":
+            return story
+        return f"{story}. Further back, {_ENDINGS[trail.ending](case)}"
+    if trail.cause == "precision" and trail.unfit == "huge" and trail.ending != "wraparound":
+        dtype = case.failing.dtype
+        story = f"the result is too large for {dtype}, though float32 would hold it"
+        if dtype != "float16":
+            story = f"the result is too large for {dtype}, and has to be kept as a logarithm"
+        if trail.ending == "lost" or len(trail.hops) == 1:
+            return story
+        return f"{story}. Further back, {_ENDINGS[trail.ending](case)}"
+    return _ENDINGS[trail.ending](case)
+
+
+def written(writer: Writer, case: Case | None = None) -> str:
+    by = f"the callback {writer.callback}" if writer.callback else "code outside the steps"
+    site = f" ({writer.site})" if writer.site else ""
+    value = number(case.value) if case else "that value"
+    return f'{by}{site} wrote {value} to "{writer.variable}" between steps'
+
+
+def dropped(case: Case, dropper: Dump) -> str:
+    op = "where" if facts_of(dropper.op_type).flow == "select" else dropper.op_type
+    return (
+        f"the {op}{place_of(dropper)} keeps this value out of the result, but not out of the "
+        "gradient: a branch that is not picked gets a gradient of 0, and 0 times a non-finite "
+        "slope is NaN"
+    )
+
+
+def is_linear(dump: Dump) -> bool:
+    """Whether it is what a layer such as `Dense` gives before its activation."""
+    return dump.op_type == "BiasAdd" or facts_of(dump.op_type).passes == "weighted"
+
+
+def _named(dump: Dump) -> str:
+    if is_linear(dump) and dump.layer and dump.phase == "forward":
+        return f'layer "{dump.layer}"'
+    return op_of(dump) + place_of(dump)
+
+
+def _subject(case: Case) -> str:
+    """`the 0 is`, or `the -3 goes back to`, before the name of a source."""
+    if not case.trail.hops[1:]:
+        return "it is"
+    return f"the {number(case.operand)} {'is' if case.is_unchanged else 'goes back to'}"
+
+
+def _batch(case: Case) -> str:
+    if not case.trail.hops[1:]:
+        return "the value is in the batch as the model received it, so no op of the step made it"
+    if case.is_unchanged:
+        return f"the {number(case.value)} comes unchanged from {case.part}"
+    return f"{_subject(case)} {number(case.value)} in {case.part}"
+
+
+def _equal(case: Case) -> str:
+    difference = case.last("difference", "sum") or case.failing
+    for dump, hop in zip(case.dumps, case.trail.hops, strict=True):
+        if facts_of(dump.op_type).passes in ("difference", "sum") and hop.value == 0:
+            difference = dump
+            break
+    return (
+        f"{_named(difference)} gives 0 because it subtracts equal values: "
+        f"the data in {case.part} is constant or repeated there"
+    )
+
+
+def _no_count(case: Case) -> str:
+    sums = [d for d in case.dumps[:-1] if facts_of(d.op_type).flow in ("reduce", "mix")]
+    count = next((d for d in reversed(sums) if d.input_indexes), case.source)
+    story = f"{_named(count)} counts nothing: all that it adds up is 0"
+    return f"{story}, which goes back to {case.part}" if case.source.phase == "input" else story
+
+
+def _no_elements(case: Case) -> str:
+    if case.source.phase == "input":
+        return f"the batch is empty: {case.part} has the shape {list(case.source.shape)}"
+    if case.source.summary.size:
+        return f"{_named(case.source)} is taken over an empty tensor"
+    return f"the selection{place_of(case.source)} is empty: no element met its condition"
+
+
+def _no_members(case: Case) -> str:
+    if case.source.phase == "input":
+        return f"a row of {case.part} is empty, so its length is 0"
+    return f"{_named(case.source)} gives {number(case.value)} for a segment that is empty"
+
+
+def _all_masked(case: Case) -> str:
+    story = "the mask hides every position of that row, so nothing is left to attend to"
+    return f"{story}; it comes from {case.part}" if case.source.phase == "input" else story
+
+
+def _size(case: Case) -> str:
+    if facts_of(case.source.op_type).passes != "size":
+        return f"{_named(case.source)} is taken over a single element, which has no spread"
+    return f"{_subject(case)} a tensor's size, {number(case.value)}{place_of(case.source)}"
+
+
+def _variable(case: Case) -> str:
+    name = words.variable(case.source)
+    if case.trail.hops[1:]:
+        return f"{_subject(case)} {name}, which holds {number(case.value)}"
+    if case.source.step.number == 0:
+        return f"{name} was loaded or initialised that way, or an earlier fit left it so"
+    return f"{name} took that value before this step"
+
+
+def _growth(case: Case) -> str:
+    count = sum(facts_of(dump.op_type).passes == "weighted" for dump in case.dumps)
+    return f"{count} products with weights magnify it in turn, from {_named(case.source)} on"
+
+
+def _counter(case: Case) -> str:
+    name = case.source.node.variable
+    story = f'{_subject(case)} the step count "{name}", which is {number(case.value)}'
+    if case.value and case.trail.operands:
+        return f"{story}, in a formula with the constant {number(case.trail.operands[0])}"
+    return story
+
+
+def _constant(case: Case) -> str:
+    source, value = case.source, case.value
+    where = place_of(source) or place_of(case.dumps[min(1, len(case.dumps) - 1)])
+    if facts_of(source.op_type).flow == "move":
+        return f"{_subject(case)} the padding that {_named(source)} adds"
+    if case.trail.exact and value == 0:
+        return f"the constant {number(case.trail.exact)}{where} is 0 in {source.dtype}"
+    story = f"{_subject(case)} the constant {number(value)}{where}"
+    if case.is_unchanged:
+        story = f"the {number(value)} is a constant of the program{where}"
+    if source.dtype == "float16" and math.isinf(value):
+        return f"{story}. In float16, so is any number beyond 65504, such as 1e9"
+    if source.dtype == "float16" and value == 0:
+        return f"{story}. In float16, so is any number below 3e-08"
+    return story
+
+
+def _adapted(case: Case) -> str:
+    if math.isfinite(case.value):
+        statistic = f"{number(case.value)} in the statistics from adapt()"
+        return f"{_subject(case)} {statistic}{place_of(case.source)}"
+    return "the data that it was adapted on had missing, infinite or far too large values"
+
+
+def _guard(case: Case) -> str:
+    guard = case.last("sum", "bound") or case.source
+    story = f"the constant{place_of(guard)} that should keep the operand from 0"
+    if case.source is guard:
+        return f"{story}, {number(case.trail.exact or 0)}, is added to a larger one first, and lost"
+    if case.source.dtype == "float16":
+        return f"{story} is itself 0, as any number below 3e-08 is in float16"
+    return f"{story} is itself 0"
+
+
+def _underflow(case: Case) -> str:
+    source, exact, operands = case.source, case.trail.exact, case.trail.operands
+    story = f"{_named(source)} underflows"
+    if source.op_type == "Softmax" and operands:
+        story += f" for a logit {number(max(operands) - min(operands))} below the largest"
+    elif operands:
+        story += f" on {words.listed('', [number(operand) for operand in operands])}"
+    true = f"its true value, {number(exact)}," if exact else "its true value is above 0, but"
+    return f"{story}: {true} is too small for {source.dtype}"
+
+
+def _saturation(case: Case) -> str:
+    operands = case.trail.operands
+    of_what = f" of {number(operands[0])}" if len(operands) == 1 else ""
+    return (
+        f"the {op_of(case.source)}{of_what}{place_of(case.source)} is rounded to exactly "
+        f"{number(case.value)} in {case.source.dtype}"
+    )
+
+
+def _cancellation(case: Case) -> str:
+    operands = [number(operand) for operand in case.trail.operands]
+    terms = f" ({words.listed('', operands)})" if operands else ""
+    story = f"{_named(case.source)} cancels nearly equal values{terms}, and rounding in "
+    story += f"{case.source.dtype} leaves {number(case.value)}"
+    exact = case.trail.exact
+    return story if exact is None else f"{story}; in float64 the operand is {number(exact)}"
+
+
+def _rounding(case: Case) -> str:
+    source, exact = case.source, number(case.trail.exact or 0)
+    if source.op_type == "Cast":
+        return (
+            f"the cast to {source.dtype}{place_of(source)} rounds {exact} to {number(case.value)}"
+        )
+    return (
+        f"rounding in {source.dtype} takes {_named(source)} just out of range, to "
+        f"{case.operand:.9g}; in float64 it is {case.trail.exact or 0:.9g}"
+    )
+
+
+def _wraparound(case: Case) -> str:
+    true = "" if case.trail.exact is None else f" from {number(case.trail.exact)}"
+    return (
+        f"{_named(case.source)} wraps around in {case.source.dtype},{true} to {number(case.value)}"
+    )
+
+
+def _unbounded(case: Case) -> str:
+    if math.isinf(case.value) and case.trail.hops[1:]:
+        return f"{_named(case.source)} gives {number(case.value)}, which this op cannot take"
+    if not case.trail.hops[1:]:
+        return "its operands are of ordinary size, but nothing bounds what it makes of them"
+    lack = "nothing bounds it" if case.trail.unfit == "huge" else "nothing keeps it in range"
+    value = "" if case.is_unchanged else f", {number(case.value)}"
+    return f"{_subject(case)} the output of {_named(case.source)}{value}, and {lack}"
+
+
+def _clamped(case: Case) -> str:
+    source, operands = case.source, case.trail.operands
+    if is_linear(source):
+        return f"the 0 is the result of a test on the output of {_named(source)}"
+    given = f" for {number(operands[0])}" if operands else ""
+    return f"{_named(source)} gives exactly {number(case.value)}{given}, as it is designed to"
+
+
+def _draw(case: Case) -> str:
+    classes = case.source.step.owner.layers
+    if "Dropout" in classes.get(case.source.layer_path or "", "") and case.operand == 0:
+        return f'the dropout of layer "{case.source.layer}" happened to drop all that went into it'
+    return f"{_subject(case)} a random draw of {number(case.value)}{place_of(case.source)}"
+
+
+def _lost(case: Case) -> str:
+    if not case.trail.hops[1:]:
+        return "not known: the trail ends at this op" if case.fault.trail else ""
+    return (
+        f"not known: the {number(case.operand)} could be followed back only as far as "
+        f"{number(case.value)} in the output of {_named(case.source)}"
+    )
+
+
+_ENDINGS: dict[Ending, Callable[[Case], str]] = {
+    "batch": _batch,
+    "equal": _equal,
+    "zeros": lambda case: f"the values of {case.part} that go into it are all 0",
+    "no_count": _no_count,
+    "no_elements": _no_elements,
+    "no_members": _no_members,
+    "all_masked": _all_masked,
+    "size": _size,
+    "variable": _variable,
+    "growth": _growth,
+    "counter": _counter,
+    "constant": _constant,
+    "adapted": _adapted,
+    "guard": _guard,
+    "underflow": _underflow,
+    "saturation": _saturation,
+    "cancellation": _cancellation,
+    "rounding": _rounding,
+    "wraparound": _wraparound,
+    "unbounded": _unbounded,
+    "clamped": _clamped,
+    "draw": _draw,
+    "lost": _lost,
+}
