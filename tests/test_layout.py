@@ -20,6 +20,7 @@ ALLOWED = {
     "errors": RUN,
     "options": {"diagnose", "keras"},
     "inspector": RUN,
+    "__main__": {"entry", "magic", "options", "run"},
     "magic": {"entry", "options", "inspector", "run", "history"},
 }
 for part in ("entry", "monitor"):
