@@ -240,7 +240,7 @@ def _finding(
     **fields: Any,
 ) -> Finding:
     node, phase = dump.node, _phase(dump, birth)
-    has_op = phase not in ("input", "weights")
+    has_op = node.in_map or phase not in ("input", "weights")
     rows = None if phase == "weights" else rows
     return Finding(
         model=step.owner.model,

@@ -31,7 +31,7 @@ def written(writer: Writer, case: Case | None = None) -> str:
 
 
 def dropped(case: Case) -> str:
-    if case.failing.phase == "input":
+    if case.failing.node.is_given:
         return _MASK_FIRST
     return (
         "make the operand safe before the op as well, with the same condition: "
@@ -88,7 +88,7 @@ def _what_to_look_at(case: Case) -> str:
         return "call that Python function on the op's inputs, which the inspector shows"
     if op in ("Cholesky", "MatrixInverse", "MatrixSolve", "LogMatrixDeterminant"):
         return "look for repeated or dependent rows in the matrix, and at the size of its diagonal"
-    if case.source.phase in ("input", "weights"):
+    if case.source.node.is_given or case.source.phase == "weights":
         return "look at the values that the step started from"
     return f"look at the inputs of {words.op_of(case.source)}{words.place_of(case.source)}"
 
@@ -146,9 +146,9 @@ def _empty(case: Case) -> str:
     ending = case.trail.ending
     if ending == "all_masked":
         return "drop the empty sequences, or mask with -{large} in place of -inf"
-    if case.source.phase == "input" and not case.source.summary.size:
+    if case.source.node.is_given and not case.source.summary.size:
         return "keep empty batches away from the model: filter the rows before batching them"
-    if ending == "no_members" and case.value and case.source.phase != "input":
+    if ending == "no_members" and case.value and not case.source.node.is_given:
         return "replace the result for empty segments by 0, with where(count > 0, result, 0.0)"
     if ending == "no_elements":
         if case.failing.op_type == "Mean":

@@ -25,7 +25,9 @@ def given_row(finding: Finding) -> GivenRow | None:
     cells, image = () if text else cells, None
     numbers: list[tuple[str, str]] = []
     for dump in finding.recorded.dumps:
-        if dump.phase != "input" or (row := _row_of(dump, finding.rows[0])) is None:
+        if dump.node_name.startswith("record") and dump.phase == "input" and image is None:
+            image = _image_in_record(dump)
+        if not dump.node.is_given or (row := _row_of(dump, finding.rows[0])) is None:
             continue
         if row.dtype.hasobject:
             words_of_row = (word.decode(errors="replace") for word in row.flat)
@@ -43,9 +45,19 @@ def given_row(finding: Finding) -> GivenRow | None:
 
 
 def _row_of(dump: Dump, row: int) -> Array | None:
-    if dump.shape and row < dump.shape[0] and "/" not in dump.node_name:
+    is_of_batch = "/" not in dump.node_name and not dump.node_name.startswith("record")
+    if dump.shape and row < dump.shape[0] and is_of_batch:
         with contextlib.suppress(NotKeptError):
             return np.asarray(dump.get_tensor()[row : row + 1]).reshape(dump.shape[1:])
+    return None
+
+
+def _image_in_record(dump: Dump) -> Array | None:
+    """Where maps ran on a whole batch, they are replayed with the faulty row in front."""
+    with contextlib.suppress(NotKeptError):
+        if len(dump.shape) in (3, 4) and dump.summary.size and dump.dtype != "string":
+            picture = dump.get_tensor()[0] if len(dump.shape) == 4 else dump.get_tensor()
+            return picture if _is_image(picture) else None
     return None
 
 

@@ -29,8 +29,12 @@ def scan_errors(steps: Sequence[Step], is_ignored: IsIgnored) -> list[Finding]:
         )
         for tally in own:
             for finding, _ in faults.errors(step, is_ignored):
-                place = finding.kind, finding.dump and finding.dump.node.place
-                first.setdefault(place, finding)
+                place = (
+                    finding.kind,
+                    finding.dump and finding.dump.node.place,
+                    finding.cause is None,
+                )
+                first.setdefault(place, with_sources(finding))
                 tallies[place][tally.order] = tally
     return [_with_tallies(first[place], list(tallies[place].values())) for place in first]
 
@@ -75,11 +79,22 @@ def evidence_of(finding: Finding) -> Evidence | None:
 
 
 def with_sources(finding: Finding) -> Finding:
-    """The same error, with the names by which the owner knows its samples."""
+    """The same error, with the names that the owner knows its samples by, or why none are known."""
     evidence = evidence_of(finding)
-    if evidence is None or not finding.samples or finding.samples != evidence.samples:
+    if evidence is None:
         return finding
-    return replace(finding, sources=evidence.sources or evidence.labels)
+    is_named = bool(finding.rows) and finding.samples == evidence.samples
+    sources = (evidence.sources or evidence.labels) if is_named else None
+    sentences = [finding.message, evidence.untraced]
+    if sources and evidence.sources:
+        more = f", and {len(sources) - 1:,} more" if sources[1:] else ""
+        sentences.insert(1, f"Source: {sources[0]}{more}.")
+    finding = replace(finding, sources=sources, message=" ".join(filter(None, sentences)))
+    if not evidence.may_be_computed:
+        return finding
+    why = "not known: the value was either in a record or made by a map of the pipeline."
+    fix = "look at the records that tfinspect.scan lists, and at what each map gives for them."
+    return replace(finding, cause=None, why=why, fix=fix)
 
 
 def to_frame(errors: Iterable[Finding]) -> pd.DataFrame:

@@ -138,11 +138,11 @@ def _no_count(case: Case) -> str:
     sums = [d for d in case.dumps[:-1] if facts_of(d.op_type).flow in ("reduce", "mix")]
     count = next((d for d in reversed(sums) if d.input_indexes), case.source)
     story = f"{_named(count)} counts nothing: all that it adds up is 0"
-    return f"{story}, which goes back to {case.part}" if case.source.phase == "input" else story
+    return f"{story}, which goes back to {case.part}" if case.source.node.is_given else story
 
 
 def _no_elements(case: Case) -> str:
-    if case.source.phase == "input":
+    if case.source.node.is_given:
         return f"the batch is empty: {case.part} has the shape {list(case.source.shape)}"
     if case.source.summary.size:
         return f"{_named(case.source)} is taken over an empty tensor"
@@ -150,14 +150,14 @@ def _no_elements(case: Case) -> str:
 
 
 def _no_members(case: Case) -> str:
-    if case.source.phase == "input":
+    if case.source.node.is_given:
         return f"a row of {case.part} is empty, so its length is 0"
     return f"{_named(case.source)} gives {number(case.value)} for a segment that is empty"
 
 
 def _all_masked(case: Case) -> str:
     story = "the mask hides every position of that row, so nothing is left to attend to"
-    return f"{story}; it comes from {case.part}" if case.source.phase == "input" else story
+    return f"{story}; it comes from {case.part}" if case.source.node.is_given else story
 
 
 def _size(case: Case) -> str:

@@ -1,5 +1,7 @@
 """`tfinspect.scan`: one pass over all the data, which changes nothing."""
 
+import contextlib
+import itertools
 import operator
 import threading
 from collections.abc import Iterator
@@ -21,6 +23,7 @@ from tfinspect.record.scan import OnProgress, Scan, ScanProgress
 from tfinspect.run import Run
 from tfinspect.samples import readers
 from tfinspect.samples.lots import Lot, Reader
+from tfinspect.samples.pipeline.reader import Pipeline
 from tfinspect.samples.tables import Data
 
 
@@ -43,34 +46,45 @@ def scan(model: keras.Model, data: Data, options: Options, on_progress: OnProgre
     if not isinstance(model, keras.Model):
         raise TypeError(f"scan() takes a Keras model first, but received {type(model).__name__}.")
     refuse_tpu(model)
-    reader = _reader(data, _batch_size(data.batch_size))
-    lots = iter(reader)
-    if (lot := next(lots, None)) is None:
-        raise ValueError("There is nothing to scan: the data gives no batch.")
-    kind, trials = _trials(model, lot, reader.sizes_differ)
-    recording, watcher = Recording(options, quiet=True), _OpenScan()
-    call = recording.begin(watcher, kind, model.name, scan=Scan())
-    scanner, ended = Scanner(recording, call, trials), None
-    try:
-        while lot is not None:
-            scanner.take(lot)
-            if on_progress(ScanProgress(scanner.batches, reader.total, scanner.bad_count)) is False:
-                ended = "cancelled"
-                break
-            lot = next(lots, None)
-        scanner.finish()
-    except KeyboardInterrupt:
-        ended = "interrupted"
-    finally:
-        found = Scan(scanner.rows, scanner.tallies(), tuple(reader.notes))
-        recording.update(call, scan=found, step_count=scanner.batches)
-        recording.note_gap(call, *reader.gaps)
-        recording.end(watcher, call)
-    if ended:
-        sentence = f"The scan was {ended} after {scanner.rows:,} samples."
-        recording.update(call, unwatched=sentence)
+    reader = _reader(_preprocessed(model, data), _batch_size(data.batch_size))
+    with contextlib.closing(reader.lots()) as lots:
+        if (first := next(lots, None)) is None:
+            raise ValueError("There is nothing to scan: the data gives no batch.")
+        kind, trials = _trials(model, first, reader.sizes_differ)
+        recording, watcher = Recording(options, quiet=True), _OpenScan()
+        call = recording.begin(watcher, kind, model.name, scan=Scan())
+        scanner = Scanner(recording, call, trials)
+        ended: str | None = "ended by an error"
+        try:
+            ended = _go_through(itertools.chain([first], lots), scanner, reader.total, on_progress)
+        finally:
+            found = Scan(scanner.rows, scanner.catalogue.tallies(), tuple(reader.notes))
+            sentence = ended and f"The scan was {ended} after {scanner.rows:,} samples."
+            recording.update(call, scan=found, step_count=scanner.batches, unwatched=sentence)
+            recording.end(watcher, call)
     recording.finish()
     return recording.run
+
+
+def _go_through(
+    lots: Iterator[Lot], scanner: Scanner, total: int | None, on_progress: OnProgress
+) -> str | None:
+    """Gives what ended it early, if anything did."""
+    ended = None
+    try:
+        try:
+            for lot in lots:
+                scanner.take(lot)
+                state = ScanProgress(scanner.batches, total, scanner.catalogue.bad_count)
+                if on_progress(state) is False:
+                    ended = "cancelled"
+                    break
+        except KeyboardInterrupt:
+            ended = "interrupted"
+        scanner.finish()
+    except KeyboardInterrupt:  # A second one does not wait for the batches that are left over.
+        ended = "interrupted"
+    return ended
 
 
 def scan_and_tell(model: keras.Model, data: Data, options: Options) -> Run:
@@ -101,6 +115,17 @@ def _batch_size(given: Any) -> int:
     return size
 
 
+def _preprocessed(model: keras.Model, data: Data) -> Data:
+    """keras-hub's `fit` sends its data through the model's preprocessor in a pipeline."""
+    x, y, sample_weight = (data.parts[part] for part in batch.KERAS_PARTS)
+    if getattr(model, "preprocessor", None) is None or not hasattr(model, "preprocess_samples"):
+        return data
+    if not isinstance(x, tf.data.Dataset):
+        slices = keras.utils.pack_x_y_sample_weight(x, y, sample_weight)
+        x = tf.data.Dataset.from_tensor_slices(slices).batch(_batch_size(data.batch_size))
+    return Data(batch.keras_parts((x.map(model.preprocess_samples),)))
+
+
 def _reader(data: Data, batch_size: int) -> Reader:
     x, y, sample_weight = (data.parts[part] for part in batch.KERAS_PARTS)
     if not isinstance(x, tf.data.Dataset | keras.utils.PyDataset | Iterator):
@@ -116,6 +141,8 @@ def _reader(data: Data, batch_size: int) -> Reader:
             f"A {type(x).__name__} gives its own targets and weights, "
             "so leave out `y` and `sample_weight`."
         )
+    if isinstance(x, tf.data.Dataset):
+        return Pipeline(x)
     if isinstance(x, keras.utils.PyDataset):
         return readers.Batches(x)
     return readers.Generated(x)
@@ -125,7 +152,7 @@ def _trials(model: keras.Model, first: Lot, sizes_differ: bool) -> tuple[CallKin
     """Of the training step if the model has a loss for this data, and otherwise of predict."""
 
     def traced(kind: CallKind) -> tuple[CallKind, Trials]:
-        trials = Trials(model, kind)
+        trials = Trials(model, kind, first.data)
         if sizes_differ:
             trials.expect_any_size(first.data)
         try:

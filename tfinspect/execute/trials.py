@@ -42,10 +42,11 @@ class Trial(NamedTuple):
 class Trials:
     """A rerun makes new variables each time. This keeps one set of copies, and so is faster."""
 
-    def __init__(self, model: keras.Model, kind: CallKind) -> None:
+    def __init__(self, model: keras.Model, kind: CallKind, like: Any) -> None:
+        """All batches must be `like` this one in their nesting and their ranks."""
         self.variables = Variables()
         self._state: State = {}
-        self._router = Router(_own_step(model, kind), kind, model.name)
+        self._router = Router(_own_step(model, kind, like), kind, model.name)
         self._traces: dict[Hashable, Concrete] = {}
         self._benches: dict[Any, _Bench] = {}
 
@@ -88,7 +89,7 @@ class Trials:
         return self._benches[job.executable]
 
 
-def _own_step(model: keras.Model, kind: CallKind) -> Any:
+def _own_step(model: keras.Model, kind: CallKind, like: Any) -> Any:
     """A twin of the function that Keras runs for a batch, so that Keras's own gets no new trace."""
     if kind == "predict":
         model.make_predict_function()
@@ -99,8 +100,14 @@ def _own_step(model: keras.Model, kind: CallKind) -> Any:
     if not isinstance(function, tf.types.experimental.PolymorphicFunction):
         return tf.function(function, autograph=False, reduce_retracing=True)
     # Until Keras has traced the step, it would see any later edit of the model. So must a scan.
-    is_fixed = function.experimental_get_tracing_count()
-    return tf_private.lasting_twin(function) if is_fixed else tf_private.fresh_twin(function)
+    twin = tf_private.fresh_twin(function)
+    if not function.experimental_get_tracing_count():
+        return twin
+    # A twin that met two ranks would be traced for an unknown one, which Keras cannot take.
+    ranks = repr(
+        [(path, len(t.shape)) for path, t in tf_private.flatten_with_paths(like) if tf.is_tensor(t)]
+    )
+    return vars(function).setdefault("_tfinspect_scanning_twins", {}).setdefault(ranks, twin)
 
 
 def _of_any_size(value: Any) -> Any:

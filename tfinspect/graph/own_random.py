@@ -13,14 +13,21 @@ _lock = threading.RLock()
 
 
 @contextlib.contextmanager
-def own_random_streams() -> Iterator[None]:
-    """Saving and putting back the streams instead would undo what other threads draw meanwhile."""
+def own_random_streams(in_ops: bool = False) -> Iterator[None]:
+    """Saving and putting back the streams instead would undo what other threads draw meanwhile.
+
+    `in_ops` takes in TensorFlow's own threads, on which a pipeline calls its Python functions.
+    """
     thread = threading.get_ident()
+
+    def is_diverted() -> bool:
+        is_pythons = not threading.current_thread().name.startswith("Dummy") if in_ops else True
+        return threading.get_ident() == thread or not is_pythons
 
     def divert(shared: Callable[..., Any], own: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(shared)
         def draw(*args: Any, **kwargs: Any) -> Any:
-            return (own if threading.get_ident() == thread else shared)(*args, **kwargs)
+            return (own if is_diverted() else shared)(*args, **kwargs)
 
         return draw
 

@@ -96,6 +96,13 @@ def labels_of(function: Any, concrete: Concrete) -> Labels:
     return labels
 
 
+def lines_of(concrete: Concrete) -> Labels:
+    """For a function that cannot be traced again, such as that of a dataset's `map`."""
+    labels: Labels = {}
+    _collect(tf_private.function_name(concrete), concrete.graph, concrete.graph, labels)
+    return labels
+
+
 def _collect(name: str, graph: Graph, source: Graph | None, labels: Labels) -> None:
     inputs = {tensor.op for tensor in graph.inputs}
     ops = [op for op in graph.get_operations() if op not in inputs]

@@ -14,18 +14,20 @@ from tfinspect.errors import NumericError
 from tfinspect.execute.executable import Executable
 from tfinspect.execute.variables import Variables
 from tfinspect.graph import patterns, sites
-from tfinspect.monitor import folding
+from tfinspect.monitor import explain, folding
 from tfinspect.monitor.monitor import Report
 from tfinspect.monitor.repeats import Judgement, Repeats, birthplaces
 from tfinspect.monitor.window import Fault, Moment
 from tfinspect.options import Options
 from tfinspect.record import Call, CallKind, Finding, Step, Symptom, Writer
 from tfinspect.run import Run
-from tfinspect.samples import evidence
 from tfinspect.samples.tables import Data
 from tfinspect.store.kept import Kept
 from tfinspect.store.store import OpenCall, Store
-from tfinspect.trail.swaps import Swaps
+
+SEARCH_SECONDS = 10.0
+SEARCH_SHARE = 0.1
+"""A call may search its pipeline for so many seconds, or this share of its time if that is more."""
 
 
 @dataclass
@@ -36,6 +38,8 @@ class _Progress:
     judged: dict[int, Judgement] = field(default_factory=dict)
     """The latest fault's, by step number. After an interrupt it may be entered again."""
     described: set[int] = field(default_factory=set)
+    searched: float = 0.0
+    """The seconds spent on looking for rows in a pipeline."""
 
 
 class Recording:
@@ -169,7 +173,7 @@ class Recording:
         data: Data | None,
     ) -> Judgement:
         moment, repeats = fault.moment, self._progress[call].repeats
-        number, first_row = moment.position.number, moment.position.first_row
+        number = moment.position.number
         kept = self._kept(call, moment, fault.symptom, variables)
         trace = kept.find_origin(self.store.shelf.room_for_values())
         birth = birthplaces(trace) or fault.signature, ruined
@@ -177,10 +181,8 @@ class Recording:
         if judgement is None and fault.symptom.raised and not (trace.index_faults or trace.notes):
             judgement = Judgement(number, is_error=False, ruins=False)
         elif judgement is None:
-            parts = moment.job.batch().parts
-            swaps = Swaps(kept.executable, kept.snapshot, parts, trace)
-            attach = partial(evidence.attach, trace, parts, data, first_row, swaps)
-            kept.amend(guard.optional(attach, trace), birth)
+            kept.amend(trace, birth)
+            kept = self._explained(call, kept, moment, data)
             self._note_dropped(self.store.shelf.add(kept))
             errors = self.run.errors_in(kept.step)
             trained = any(harm.ruins and not harm.is_buffer for harm in fault.symptom.harms)
@@ -191,6 +193,13 @@ class Recording:
             self._has_news = self._has_news or bool(errors)
         repeats.note((fault.signature, ruined), birth, judgement)
         return judgement
+
+    def _explained(self, call: Call, kept: Kept, moment: Moment, data: Data | None) -> Kept:
+        progress, room = self._progress[call], self.store.shelf.room_for_values()
+        allowed = max(SEARCH_SECONDS, SEARCH_SHARE * (time.time() - (call.began or time.time())))
+        kept, seconds = explain.explained(kept, moment, data, allowed - progress.searched, room)
+        progress.searched += seconds
+        return kept
 
     def go_back(self, call: Call, number: int) -> None:
         """Put back the last good weights from before a step, if any were kept."""

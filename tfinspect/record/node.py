@@ -40,6 +40,13 @@ class Node:
     replica: int | None = None
     bookkeeping: bool = False
     """Constants, shapes and counters: computed from neither the batch nor a weight."""
+    in_map: bool = False
+    """It computes a part of the batch, in a `map` of the input pipeline."""
+
+    @property
+    def is_given(self) -> bool:
+        """Whether it is a tensor of the batch or of a record, and not computed from one."""
+        return self.phase == "input" and not self.in_map
 
     @property
     def layer(self) -> str | None:
@@ -48,7 +55,7 @@ class Node:
     @property
     def place(self) -> tuple[object, ...]:
         """What makes two ops the same one to the user, in any trace, call or replica."""
-        is_part = self.phase in ("input", "weights")
+        is_part = self.is_given or self.phase == "weights"
         name = (self.variable or self.name.partition("/replica_")[0]) if is_part else None
         return self.forward_op or self.op_type, self.phase, self.layer_path, self.site, name
 

@@ -64,6 +64,8 @@ class Evidence:
     """The first sample's columns and values as text. A line of a file is one unnamed column."""
     untraced: str | None = None
     """A sentence on why the rows could not be followed all the way back to their records."""
+    may_be_computed: bool = False
+    """A value that arrived with the batch may have been stored, or made by the pipeline."""
     of_image: bool = False
     """The part holds images, so its columns are channels."""
 

@@ -12,7 +12,6 @@ import numpy as np
 import tensorflow as tf
 
 from tfinspect.execute import batch
-from tfinspect.graph.own_random import own_random_streams
 from tfinspect.private import data_private
 from tfinspect.samples.lots import Lot, Name, Reader
 from tfinspect.samples.tables import Data
@@ -41,7 +40,7 @@ class Arrays(Reader):
         self.total = math.ceil((self._length - self._first) / batch_size)
         self.sizes_differ = (self._length - self._first) % batch_size > 0
 
-    def __iter__(self) -> Iterator[Lot]:
+    def _read(self) -> Iterator[Lot]:
         for first in range(self._first, self._length, self._chunk_size):
             end = min(first + self._chunk_size, self._length)
             chunk = _converted(_cut(self._parts, first, end))
@@ -98,6 +97,8 @@ def _tensor(leaf: Any) -> Any:
 class Batches(Reader):
     """A `PyDataset`. Its epoch hooks are not called, so its order stays as it is."""
 
+    sizes_differ = runs_python = True
+
     def __init__(self, dataset: keras.utils.PyDataset) -> None:
         self._dataset, self.total = dataset, dataset.num_batches
         if self.total is None:
@@ -105,14 +106,11 @@ class Batches(Reader):
                 "This PyDataset is endless: its `num_batches` is None. Give it a length, or scan "
                 "a part of it: tfinspect.scan(model, (dataset[i] for i in range(1000)))."
             )
-        self.sizes_differ = True
 
-    def __iter__(self) -> Iterator[Lot]:
+    def _read(self) -> Iterator[Lot]:
         start = 0
         for index in range(self.total or 0):
-            with own_random_streams():
-                given = self._dataset[index]
-            lot = _lot(given, start, f"index {index}")
+            lot = _lot(self._dataset[index], start, f"index {index}")
             start += lot.size
             yield lot
 
@@ -120,7 +118,7 @@ class Batches(Reader):
 class Generated(Reader):
     """A generator or any other iterator of batches. Reading it uses it up."""
 
-    sizes_differ = True
+    sizes_differ = runs_python = True
 
     def __init__(self, generator: Iterator[Any]) -> None:
         self._generator = generator
@@ -130,7 +128,7 @@ class Generated(Reader):
                 "tfinspect.scan(model, itertools.islice(generator, steps_per_epoch))."
             )
 
-    def __iter__(self) -> Iterator[Lot]:
+    def _read(self) -> Iterator[Lot]:
         start, is_bounded = 0, isinstance(self._generator, itertools.islice)
         for number, given in enumerate(self._generator):
             if number == GENERATED_MOST and not is_bounded:

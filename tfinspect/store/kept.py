@@ -46,6 +46,9 @@ class Kept(Held):
     def as_step(self, step: Step) -> "Kept":
         return Kept(step, self.executable, self.snapshot, self.weights, self._exact)
 
+    def run_by(self, executable: Executable) -> "Kept":
+        return Kept(self.step, executable, self.snapshot, self.weights, self._exact)
+
     @property
     def values_size(self) -> int:
         return sum(array.nbytes for array in self._values.values())

@@ -1,0 +1,134 @@
+"""Complete the trace of a faulty step with what the user's data and pipeline have to do with it."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfinspect import guard
+from tfinspect.execute import batch
+from tfinspect.execute.stages import RECORD, WithMaps
+from tfinspect.monitor.window import Moment
+from tfinspect.record import Array, Birth, Dump, Evidence, Trace
+from tfinspect.samples import evidence, search
+from tfinspect.samples.lots import evidence_of
+from tfinspect.samples.origins import SPREAD, Origin, Origins, Unknown
+from tfinspect.samples.search import Search
+from tfinspect.samples.tables import Data
+from tfinspect.store.kept import Kept
+from tfinspect.trail.swaps import Swaps
+
+_ROWS_MOST = 32
+
+
+def explained(
+    kept: Kept, moment: Moment, data: Data | None, seconds: float, room: int
+) -> tuple[Kept, float]:
+    """For a faulty step of an ordinary call. Also gives the seconds that its search took."""
+    parts, (_, epoch, first_row, _) = moment.job.batch().parts, moment.position
+    if data is None or not search.can_search(data.parts["x"]):
+        _add_evidence(kept, parts, data, first_row)
+        return kept, 0.0
+    # With `steps_per_epoch`, a later epoch goes on from where the last one ended.
+    looking = Search(data.parts["x"], parts, first_row if epoch in (None, 1) else None, seconds)
+    _add_evidence(kept, parts, replace(data, finder=looking.evidence), first_row)
+    return guard.optional(partial(_into_pipeline, kept, parts, looking, room), kept), looking.spent
+
+
+def _add_evidence(kept: Kept, parts: dict[str, Any], data: Data | None, first_row: int) -> None:
+    trace = kept.trace
+    assert trace is not None
+    swaps = Swaps(kept.executable, kept.snapshot, parts, trace)
+    attach = partial(evidence.attach, trace, parts, data, first_row, swaps)
+    kept.amend(guard.optional(attach, trace), kept.birth)
+
+
+def arrival(trace: Trace) -> int | None:
+    """The number of the first harmful birth, if it is a value with which the batch arrived."""
+    first = min(trace.harmful_births, default=None)
+    return first if first is not None and trace.births[first].source == "input" else None
+
+
+def tensor_named(dump_name: str, parts: dict[str, Any]) -> Array | None:
+    """The tensor of the batch that a dump stands for, or is a part of."""
+    for leaf in batch.leaves(parts):
+        if dump_name == leaf.name or dump_name.startswith(f"{leaf.name}/"):
+            is_ragged = isinstance(leaf.value, tf.RaggedTensor)
+            array = batch.as_arrays(leaf.value.to_tensor() if is_ragged else leaf.value)
+            return array if isinstance(array, np.ndarray) else None
+    return None
+
+
+def _into_pipeline(kept: Kept, parts: dict[str, Any], looking: Search, room: int) -> Kept:
+    trace = kept.trace
+    assert trace is not None
+    if (number := arrival(trace)) is None:
+        return kept
+    birth = trace.births[number]
+    tensor = tensor_named(trace.dumps[birth.dump].node_name, parts)
+    rows = (birth.rows or ())[:_ROWS_MOST]
+    if tensor is None or not rows or (places := looking.places(rows)) is None:
+        return with_origin(kept, looking.doubt(), room)
+    origins = Origins()
+    each = [
+        origins.of(lot.feeds(own), lot.is_complete, tensor[row], own)
+        for row, (lot, own) in zip(rows, places, strict=True)
+    ]
+    keys = [origin.place if isinstance(origin, Origin) else origin for origin in each]
+    lead = next((at for at, origin in enumerate(each) if origin is not SPREAD), 0)
+    alike = [at for at, key in enumerate(keys) if key == keys[lead]]
+    if len(alike) < len(rows):  # The others have faults of their own, or none.
+        named = evidence_of([places[at] for at in alike])
+        seen = birth.evidence and replace(birth.evidence, samples=named.samples, given=named.given)
+        seen = seen and replace(seen, sources=named.sources)
+        own = replace(birth, rows=tuple(rows[at] for at in alike), evidence=seen)
+        kept.amend(_with_birth(trace, number, own), kept.birth)
+    return with_origin(kept, each[lead], room)
+
+
+def _with_birth(trace: Trace, number: int, birth: Birth) -> Trace:
+    return replace(trace, births=(*trace.births[:number], birth, *trace.births[number + 1 :]))
+
+
+def with_origin(kept: Kept, origin: Origin | Unknown | None, room: int) -> Kept:
+    """The same step, replayed from the maps in which its bad value was born, if any made it."""
+    plain = kept.trace
+    assert plain is not None
+    if origin is None or (number := arrival(plain)) is None:
+        return kept
+    known = plain.births[number]
+    seen = known.evidence or Evidence()
+    if isinstance(origin, Unknown):
+        sentences = dict.fromkeys(filter(None, (seen.untraced, origin.sentence)))
+        doubted = replace(seen, untraced=" ".join(sentences), may_be_computed=True)
+        kept.amend(_with_birth(plain, number, replace(known, evidence=doubted)), kept.birth)
+        return kept
+    longer = kept.run_by(WithMaps(kept.executable, origin.run, number))
+    trace = longer.find_origin(room)
+    added = sum(birth.dump < origin.dump_count for birth in trace.births)
+    if len(trace.births) != added + len(plain.births):
+        return kept  # A fresh draw has changed what the step does.
+
+    named = Evidence(seen.samples, sources=seen.sources, given=seen.given)
+    births = [replace(birth, rows=known.rows, evidence=named) for birth in trace.births[:added]]
+    births += [
+        replace(birth, rows=old.rows, evidence=old.evidence)
+        for birth, old in zip(trace.births[added:], plain.births, strict=True)
+    ]
+    strays = zip(trace.index_faults[::-1], plain.index_faults[::-1], strict=False)
+    faults = tuple(replace(fault, evidence=old.evidence) for fault, old in strays)[::-1]
+    dumps = (*map(_as_input, trace.dumps[: origin.dump_count]), *trace.dumps[origin.dump_count :])
+    longer.amend(replace(trace, dumps=dumps, births=tuple(births), index_faults=faults), kept.birth)
+    return longer
+
+
+def _as_input(dump: Dump) -> Dump:
+    """While the maps are replayed they count as a forward pass, so that trails go through them."""
+    node = dump.node
+    if node.phase != "input":
+        node = replace(node, phase="input", layer_path=None, in_map=True)
+    elif node.op_type != "Placeholder":  # A parser gives what the record holds.
+        node = replace(node, name=f"{RECORD}/{node.name}")
+    return replace(dump, node=node)
