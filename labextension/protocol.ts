@@ -47,7 +47,7 @@ export type Action =
   | { type: "select"; step: number; dump: number }
   | { type: "step"; step: number }
   | { type: "cancel_scan" }
-  | { type: "finding"; key: string }
+  | { type: "finding"; key: string; hop?: number }
   | { type: "ignore"; layer: string; ignored: boolean; stay?: boolean };
 
 export interface Request {
@@ -124,6 +124,9 @@ export interface Finding {
   path: string | null;
   source: Source | null;
   message: string;
+  why: string;
+  /** From the source to the origin. A long one leaves out hops in its middle. */
+  trail: { hop: number; label: string; name: string }[];
   fix: string;
   node: string | null;
   has_rows: boolean;
@@ -242,7 +245,10 @@ export interface Row {
   open: boolean | null;
   badges: string[];
   origin: boolean;
-  trail: boolean;
+  /** Its part in the trail that led to the origin. */
+  trail: "source" | "trail" | null;
+  /** Whether it carried the value on from the origin to the harm. */
+  carrier: boolean;
   ignored: boolean;
 }
 
@@ -252,6 +258,8 @@ export interface Tensor {
   op: string;
   layer: string | null;
   shape: number[];
+  /** The unfit element, if the dump is on the trail. */
+  element: number[] | null;
   type: string;
   statistics: { name: string; value: string; bad: boolean }[];
   non_finite: boolean;
@@ -269,7 +277,7 @@ export interface Links {
     name: string;
     badges: string[];
     ignored: boolean;
-    trail: boolean;
+    carrier: boolean;
   }[];
   more: number;
 }

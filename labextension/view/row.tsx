@@ -8,7 +8,12 @@ export const ROW_HEIGHT = 25;
 export function Row({ row, index, current }: { row: RowData; index: number; current: boolean }) {
   const inspection = useInspection();
   const ignored = inspection.isIgnored(row);
-  const marks = [row.origin && "tfi-origin", row.trail && "tfi-trail", ignored && "tfi-ignored"];
+  const marks = [
+    row.origin && "tfi-origin",
+    row.carrier && "tfi-carrier",
+    row.trail && "tfi-trail",
+    ignored && "tfi-ignored",
+  ];
   const { key, open } = row;
   return (
     <div
@@ -45,7 +50,13 @@ export function Row({ row, index, current }: { row: RowData; index: number; curr
           <span aria-hidden="true">◉ </span>origin
         </span>
       )}
-      {row.trail && !row.origin && <span class="tfi-unseen">on the way to the harm</span>}
+      {row.trail && !row.origin && !open && (
+        <span class="tfi-badge tfi-trail-badge" title="The unfit value came this way to the origin">
+          <span aria-hidden="true">{row.trail === "source" ? "◆" : "◇"} </span>
+          {row.trail}
+        </span>
+      )}
+      {row.carrier && !row.origin && <span class="tfi-unseen">on the way to the harm</span>}
       <Badges badges={row.badges} ignored={ignored} />
       {row.kind === "layer" ? (
         <button

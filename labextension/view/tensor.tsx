@@ -70,8 +70,8 @@ function Links({ title, links, select }: { title: string; links: LinksData; sele
         // By position, so that the focus stays and Enter walks on along the path.
         <span key={position}>
           <button
-            class={`tfi-link ${link.trail ? "tfi-strong" : ""}`}
-            title={link.trail ? `${link.name}, on the way to the harm` : link.name}
+            class={`tfi-link ${link.carrier ? "tfi-strong" : ""}`}
+            title={link.carrier ? `${link.name}, on the way to the harm` : link.name}
             onClick={() => select(link.dump)}
           >
             {link.label}

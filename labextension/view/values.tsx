@@ -1,4 +1,4 @@
-import { useRef, useState } from "preact/hooks";
+import { useEffect, useRef, useState } from "preact/hooks";
 import type { HeatmapWindow, Histogram as HistogramData, Tensor } from "../protocol";
 import { Heatmap } from "./heatmap";
 import { Histogram } from "./histogram";
@@ -24,12 +24,14 @@ export function Values({ tensor, step, active, busy }: Props) {
   const binned = useRef<{ of: string; histogram: HistogramData | null }>(undefined);
 
   const of = `${step} ${tensor.dump}`;
+  // A tensor that is selected again opens as it did at first.
+  useEffect(() => setChosen((last) => (last?.of === of ? last : undefined)), [of]);
   const cell = /complex|string/.test(tensor.type) ? 110 : 56;
   const window = {
     columns: Math.floor((width - 30) / cell),
-    ...(chosen?.of === of && chosen.slice),
+    ...(chosen?.of === of ? chosen.slice : { at: tensor.element ?? undefined }),
   };
-  const question = JSON.stringify([of, window, chosen?.count, active]);
+  const question = JSON.stringify([of, window, chosen?.of === of && chosen.count, active]);
   const ask = async (method: "values" | "recompute") => {
     const bins = binned.current?.of !== of;
     const values = await host.client.request(method, {

@@ -148,11 +148,44 @@ function Details({ finding, live }: { finding: Finding; live: boolean }) {
       )}
       {source?.text && <pre class="tfi-code">{source.text}</pre>}
       <p class="tfi-message">{finding.message}</p>
+      {finding.why && (
+        <p class="tfi-why">
+          <b>Why:</b> {finding.why}
+        </p>
+      )}
+      {live && finding.trail.length > 0 && <Trail finding={finding} />}
       {finding.fix && (
         <p class="tfi-fix">
           <b>Fix:</b> {finding.fix}
         </p>
       )}
     </>
+  );
+}
+
+/** The dumps that the unfit value passed through, from its source to the origin. */
+function Trail({ finding: { key, trail } }: { finding: Finding }) {
+  const inspection = useInspection();
+  return (
+    <p class="tfi-hops" role="group" aria-label="Trail">
+      <span class="tfi-muted">Trail</span>
+      {trail.map(({ hop, label, name }, position) => {
+        const leftOut = hop - (trail[position - 1]?.hop ?? -1) - 1;
+        return (
+          <span key={hop}>
+            {position > 0 && (
+              <span class="tfi-muted">{leftOut ? `→ ${leftOut} more → ` : "→ "}</span>
+            )}
+            <button
+              class="tfi-link"
+              title={name}
+              onClick={() => inspection.act({ type: "finding", key, hop })}
+            >
+              {label}
+            </button>
+          </span>
+        );
+      })}
+    </p>
   );
 }

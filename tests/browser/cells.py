@@ -214,3 +214,22 @@ images[1, 2, 3, 0] = np.nan
 model = linear(24, 32, 3)
 history = model.fit(((images, np.ones(4)) for _ in range(3)), verbose=0)
 """
+
+# One price lies so far out that its density underflows to 0.
+MIXTURE = """
+%%tfinspect
+def likelihood(price, predicted):
+    density = tf.exp(-0.5 * tf.square(price[:, None] - predicted))
+    return -tf.math.log(tf.reduce_mean(density, axis=-1))
+
+
+keras.utils.set_random_seed(0)
+rng = np.random.default_rng(0)
+features = rng.normal(size=(8000, 4)).astype("float32")
+price = features @ [1, 0.5, -1, 0.2] + 1.5
+price[6789] = 26
+hidden = layers.Dense(16, "relu", name="hidden")
+mixture = keras.Sequential([keras.Input((4,)), hidden, layers.Dense(6, name="means")], name="net")
+mixture.compile(keras.optimizers.SGD(0.02), likelihood)
+history = mixture.fit(features, price, shuffle=False, verbose=0)
+"""

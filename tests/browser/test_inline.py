@@ -44,11 +44,37 @@ def test_the_magic_shows_the_origin_and_a_switch_moves_it(lab, view):
     expect(tensor(view)).to_contain_text("25 (3.12%)")
     expect(tensor(view).locator(".tfi-histogram .x2tick")).to_have_text(["NaN"])
     assert bars(view).count() > 10
-    lab.picture(view, "inspector")
 
     lab.evaluate("setattr(tfinspect.last(), 'ignored', [])")
     expect(origin(view)).to_contain_text("Select")
     assert all(url.startswith((lab.server.url, "blob:", "data:")) for url in lab.requests)
+
+
+def test_the_trail_leads_from_the_source_to_the_origin(notebook):
+    notebook.delete_cells_after(3)
+    notebook.run(cells.MIXTURE)
+    view = notebook.inline
+    expect(origin(view)).to_contain_text("Log")
+    expect(findings(view)).to_contain_text(re.compile("Why: .*underflow"))
+    expect(notebook.notebook.locator(".tfinspect-saved")).to_contain_text("Why: ")
+    links = findings(view).get_by_role("group", name="Trail").get_by_role("button")
+    expect(links.last).to_have_text("Log")
+    expect(row(view, "Mean")).to_contain_text("trail")
+    expect(row(view, "Neg")).not_to_contain_text("trail")
+    expect(view.get_by_role("treeitem").filter(has_text="◆ source")).to_have_count(1)
+
+    # No element of these tensors is non-finite, so only the trail can lead to row 5.
+    first = tensor(view).get_by_label("Index on axis 0")
+    for op in ("Exp", "Mean", "Exp"):
+        links.filter(has_text=op).click()
+        expect(selected(view)).to_contain_text(op)
+        expect(tensor(view).locator(".tfi-values")).not_to_have_class(re.compile("stale"))
+        expect(first).to_have_value("5")
+        expect(tensor(view).get_by_label("Value of the element")).to_have_text("0")
+        first.fill("9")
+        expect(tensor(view).get_by_label("Value of the element")).not_to_have_text("0")
+    first.fill("5")
+    notebook.picture(view, "inspector")
 
 
 def test_filters(view):

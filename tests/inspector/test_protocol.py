@@ -60,7 +60,7 @@ def test_it_opens_at_the_origin_inside_its_nested_layers(failed):
     shown = view(failed)
     assert labels(shown, open=True) == ["Forward", "block", "root"]
     assert labels(shown, origin=True) == [shown["tree"]["cursor_row"]["label"]] == ["Sqrt"]
-    assert labels(shown, kind="layer", trail=True) == ["block", "root", "mix", "head"]
+    assert labels(shown, kind="layer", carrier=True) == ["block", "root", "mix", "head"]
     assert shown["verdict"]["lead"]["path"] == "net/block/root"
     assert shown["timeline"]["y"][2] is None
     assert [step["number"] for step in shown["timeline"]["steps"] if step["error"]] == [2]

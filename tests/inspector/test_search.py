@@ -1,6 +1,7 @@
 """The search for all bad samples, and the faulty row as it was given."""
 
 import base64
+import gc
 
 import keras
 import numpy as np
@@ -10,10 +11,10 @@ from tests.inspector.test_protocol import ask, view
 from tfinspect.inspector.given import picture
 
 
-def fitted(x, y, **options):
+def fitted(x, y):
     model = keras.Sequential([keras.Input(x.shape[1:]), keras.layers.Dense(1)])
     model.compile("sgd", "mse")
-    with tfinspect.capture(**options) as run:
+    with tfinspect.capture() as run:
         model.fit(x, y, batch_size=8, shuffle=False, verbose=0)
     return model, run
 
@@ -35,6 +36,7 @@ def test_a_search_is_offered_only_while_the_data_is_at_hand(tmp_path):
     ask("scan", run)
     assert ask("samples", run)["result"]["summary"].startswith("No bad sample among 32")
     del x
+    gc.collect()
     assert not view(run)["search"]["possible"]
     assert "no longer at hand" in ask("scan", run)["error"]
 

@@ -69,10 +69,11 @@ def _step(inspection: Inspection, step: int) -> None:
             inspection.pick_step(candidate)
 
 
-def _finding(inspection: Inspection, key: str) -> None:
+def _finding(inspection: Inspection, key: str, hop: int | None = None) -> None:
+    """Go to a finding's origin, or to one of the dumps on its trail."""
     for finding in inspection.run.known_findings:
         if finding_key(finding) == key:
-            inspection.go_to(finding)
+            inspection.go_to(finding, finding.dump if hop is None else finding.trail[hop])
 
 
 def _ignore(inspection: Inspection, layer: str, ignored: bool, stay: bool = False) -> None:

@@ -81,12 +81,12 @@ class Inspection:
         self.step, self._picked = step, True
         self.catch_up()
 
-    def go_to(self, finding: Finding) -> None:
+    def go_to(self, finding: Finding, dump: Dump | None) -> None:
         if finding.recorded is not None:
             self._marked = finding
             self.pick_step(finding.recorded)
-            if finding.dump is not None:
-                self.select(finding.dump)
+            if dump is not None:
+                self.select(dump)
 
     def select(self, dump: Dump) -> None:
         """Select a dump from a link, and lift the filter if that hides it."""

@@ -5,7 +5,7 @@ from tfinspect.diagnose.samples import bad_samples
 from tfinspect.inspector import kernel
 from tfinspect.inspector.text import Json, plural
 from tfinspect.inspector.verdict import describe, place
-from tfinspect.record import Step
+from tfinspect.record import Finding, Step
 from tfinspect.record.printing import number
 from tfinspect.record.scan import BadSample, ScanProgress
 from tfinspect.run import Run
@@ -81,7 +81,7 @@ def _table(scan: Run) -> Json:
     found = [(one, error) for error in errors for one in bad_samples(error)]
     found.sort(key=lambda pair: pair[0].sample or 0)
     key = history.number_of(scan)
-    places = {id(error): place(describe(error, scan)) or error.title for error in errors}
+    places = {id(error): _place(error, scan) for error in errors}
     return {
         "summary": _summary(scan, len({(one.sample, one.source) for one, _ in found})),
         "unwatched": " ".join(scan.unwatched),
@@ -100,6 +100,12 @@ def _summary(scan: Run, bad: int) -> str:
         batches = "1 batch" if whole == 1 else f"{whole:,} batches"
         sentences.append(f"{batches} failed with no single sample to blame.")
     return " ".join(filter(None, [*sentences, *map(diagnose.outcome, scan.calls)]))
+
+
+def _place(error: Finding, scan: Run) -> str:
+    """Not its title, which is that of the first sample only."""
+    otherwise = "Arrives with the batch" if error.phase == "input" else "Origin unknown"
+    return place(describe(error, scan)) or otherwise
 
 
 def _row(one: BadSample, error: str) -> Json:

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from tfinspect import history
 from tfinspect.inspector import kernel, text
 from tfinspect.inspector.inspection import Inspection
-from tfinspect.inspector.outline import Outline
 from tfinspect.inspector.text import Json
+from tfinspect.inspector.tree import Tree
 from tfinspect.inspector.verdict import source
 from tfinspect.record import Dump
 from tfinspect.record.printing import number
@@ -15,24 +15,26 @@ from tfinspect.run import Run
 _MOST_LINKS = 12
 
 
-def tensor(inspection: Inspection, outline: Outline, dump: Dump, trail: frozenset[int]) -> Json:
-    run = inspection.run
-    siblings = outline.item_of[dump.index].dumps
+def tensor(inspection: Inspection, tree: Tree, dump: Dump) -> Json:
+    run, carriers = inspection.run, tree.carriers
+    element = tree.trail.get(dump.index)
+    siblings = tree.outline.item_of[dump.index].dumps
     position = siblings.index(dump)
     # The way to the harm comes first, so that it is never among those left out.
-    consumers = sorted(dump.consumers, key=lambda consumer: consumer.index not in trail)
+    consumers = sorted(dump.consumers, key=lambda consumer: consumer.index not in carriers)
     return {
         "dump": dump.index,
         "name": dump.tensor_name,
         "op": dump.op_type,
         "layer": dump.layer_path,
         "shape": dump.shape,
+        "element": element if element and len(element) == len(dump.shape) else None,
         "type": f"{text.shape(dump.shape)} {dump.dtype}",
         "statistics": _statistics(dump),
         "non_finite": dump.summary.non_finite > 0,
         "source": source(dump.node.site),
-        "inputs": _links(run, dump, dump.inputs, trail),
-        "consumers": _links(run, dump, consumers, trail),
+        "inputs": _links(run, dump, dump.inputs, carriers),
+        "consumers": _links(run, dump, consumers, carriers),
         "loop": _loop(siblings, position) if len(siblings) > 1 else None,
         "python": _expression(inspection, dump),
     }
@@ -64,36 +66,22 @@ def _statistics(dump: Dump) -> list[Json]:
     ]
 
 
-def _links(run: Run, beside: Dump, dumps: Iterable[Dump], trail: frozenset[int]) -> Json:
+def _links(run: Run, beside: Dump, dumps: Iterable[Dump], carriers: frozenset[int]) -> Json:
     distinct = list(dict.fromkeys(dumps))
     return {
         "links": [
             {
                 "dump": dump.index,
-                "label": _link_label(dump, beside),
+                "label": text.link_label(dump, beside),
                 "name": dump.tensor_name,
                 "badges": text.badges([dump]),
                 "ignored": run.is_ignored(dump.layer_path),
-                "trail": dump.index in trail,
+                "carrier": dump.index in carriers,
             }
             for dump in distinct[:_MOST_LINKS]
         ],
         "more": max(0, len(distinct) - _MOST_LINKS),
     }
-
-
-def _link_label(dump: Dump, beside: Dump) -> str:
-    node = dump.node
-    if node.variable:
-        return node.variable
-    if node.bookkeeping and dump.summary.size == 1 and dump.summary.min is not None:
-        return f"{node.op_type} {number(dump.summary.min)}"
-    label = text.op_label(dump)
-    label = f"{node.layer}/{label}" if node.layer and node.layer != beside.layer else label
-    label += f":{dump.output_slot}" if dump.output_slot else ""
-    if node.forward_op:
-        return f"{label} (∇{node.forward_op})"
-    return label if node.layer or node.phase == beside.phase else f"{label} ({node.phase})"
 
 
 def _loop(dumps: list[Dump], position: int) -> Json:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from tfinspect.record import Dump, Phase
+from tfinspect.record.printing import number
 
 Json = dict[str, Any]
 
@@ -48,6 +49,21 @@ def op_label(dump: Dump) -> str:
     if dump.phase in ("input", "weights") and not dump.input_indexes:
         return dump.node.variable or dump.node_name
     return dump.op_type
+
+
+def link_label(dump: Dump, beside: Dump) -> str:
+    """A dump's short name, with its layer or phase where that is not the same as `beside`'s."""
+    node = dump.node
+    if node.variable:
+        return node.variable
+    if node.bookkeeping and dump.summary.size == 1 and dump.summary.min is not None:
+        return f"{node.op_type} {number(dump.summary.min)}"
+    label = op_label(dump)
+    label = f"{node.layer}/{label}" if node.layer and node.layer != beside.layer else label
+    label += f":{dump.output_slot}" if dump.output_slot else ""
+    if node.forward_op:
+        return f"{label} (∇{node.forward_op})"
+    return label if node.layer or node.phase == beside.phase else f"{label} ({node.phase})"
 
 
 def _count(count: int) -> str:

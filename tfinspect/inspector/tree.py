@@ -1,6 +1,6 @@
 """The tree of one step as a list of rows: what is filtered, unfolded, selected and marked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 
 from tfinspect.inspector import filter as filtering
 from tfinspect.inspector import text
@@ -17,7 +17,10 @@ class Tree:
         self.selected: Dump | None = None
         self._filter = Filter()
         self._origin: Dump | None = None
-        self.trail: frozenset[int] = frozenset()
+        self.carriers: frozenset[int] = frozenset()
+        self.trail: dict[int, tuple[int, ...]] = {}
+        """The unfit element of each dump on the trail, from the source to the origin."""
+        self._carrying: set[Item] = set()
         self._on_trail: set[Item] = set()
         # Folds made during a search are kept apart, so that clearing it brings the old ones back.
         self._open: set[Item] = set()
@@ -30,7 +33,7 @@ class Tree:
     def matches(self) -> Matches:
         if self._matches is None:
             self._matches = filtering.apply(
-                self._filter, self.outline, self._on_trail | self._pinned
+                self._filter, self.outline, self._carrying | self._on_trail | self._pinned
             )
         return self._matches
 
@@ -50,13 +53,16 @@ class Tree:
                 self._open.update(list(self.cursor.lineage())[1:])
 
     def mark(self, finding: Finding | None) -> None:
-        """Highlight a finding's origin, and the path from there to the harm."""
-        origin, trail = (finding.dump, finding.carriers) if finding else (None, frozenset[int]())
-        if origin is self._origin and trail == self.trail:
+        """Highlight a finding's origin, the trail that led there, and the way on to the harm."""
+        origin, carriers = (finding.dump, finding.carriers) if finding else (None, frozenset[int]())
+        hops = zip(finding.trail, finding.elements, strict=True) if finding else ()
+        trail = {dump.index: element for dump, element in hops}
+        if origin is self._origin and (carriers, trail) == (self.carriers, self.trail):
             return
-        self._origin, self.trail = origin, trail
-        ops = {self.outline.item_of[i] for i in trail | ({origin.index} if origin else set())}
-        self._on_trail = {item for op in ops for item in op.lineage()}
+        self._origin, self.carriers, self.trail = origin, carriers, trail
+        own = {origin.index} if origin else set()
+        self._carrying = self._rows_around(carriers | own)
+        self._on_trail = self._rows_around(trail.keys() - own)
         self._matches = self._rows = None
 
     def fold(self, item: Item, opened: bool) -> None:
@@ -121,7 +127,8 @@ class Tree:
                     "open": self._is_open(item) if self._can_open(item) else None,
                     "badges": _badges(item),
                     "origin": origin and item.kind in ("op", "iteration"),
-                    "trail": self._carries(item),
+                    "carrier": _is_marked(item, self._carrying, self.carriers),
+                    "trail": self._part_in_trail(item),
                     "ignored": item.path is not None and is_ignored(item.path),
                 }
             )
@@ -160,17 +167,23 @@ class Tree:
     def _shows_loop(self, op: Item) -> bool:
         return len(op.dumps) > 1 and self._is_open(op)
 
-    def _carries(self, item: Item) -> bool:
-        if item.kind == "iteration":
-            return item.dumps[0].index in self.trail
-        return item in self._on_trail
+    def _rows_around(self, dumps: Iterable[int]) -> set[Item]:
+        return {item for index in dumps for item in self.outline.item_of[index].lineage()}
+
+    def _part_in_trail(self, item: Item) -> str | None:
+        if not self._on_trail or not _is_marked(item, self._on_trail, self.trail):
+            return None
+        source = next(iter(self.trail))
+        is_source = item.kind in ("op", "iteration") and any(d.index == source for d in item.dumps)
+        return "source" if is_source else "trail"
 
     def _representative(self, item: Item) -> Dump:
-        """Of a folded loop's dumps: the origin, the iteration in view, or the first bad one."""
+        """Of a folded loop's dumps: a marked one, the iteration in view, or the first bad one."""
         now = self.selected
         tests: tuple[Callable[[Dump], bool], ...] = (
             lambda d: d is now,
             lambda d: d is self._origin,
+            lambda d: d.index in self.trail,
             lambda d: bool(now and (d.node.loop, d.iterations) == (now.node.loop, now.iterations)),
             lambda d: d.summary.non_finite > 0,
         )
@@ -199,6 +212,10 @@ class Tree:
                 "" if node.replica is None else f"replica {node.replica}",
             ]
         return " · ".join(filter(None, parts))
+
+
+def _is_marked(item: Item, rows: set[Item], dumps: Container[int]) -> bool:
+    return item.dumps[0].index in dumps if item.kind == "iteration" else item in rows
 
 
 def _badges(item: Item) -> list[str]:

@@ -6,12 +6,13 @@ from html import escape
 
 from tfinspect import diagnose
 from tfinspect.inspector import kernel
-from tfinspect.inspector.text import Json, plural
-from tfinspect.record import Finding, Site
+from tfinspect.inspector.text import Json, link_label, plural
+from tfinspect.record import Dump, Finding, Site
 from tfinspect.record.finding import headline, layer_label
 from tfinspect.run import Run
 
 _MOST_FINDINGS = 50
+_HOPS_AT_EACH_END = 8
 _WARNING = "Warning:"
 _COLOURS = {"error": "#d32f2f", "healthy": "#388e3c"}
 
@@ -105,18 +106,19 @@ def _headline(run: Run, lead: Finding | None) -> tuple[str, str]:
 
 
 def describe(finding: Finding, run: Run) -> Json:
-    op = finding.op_type
     path = finding.layer_path
     return {
         "key": finding_key(finding),
         "severity": finding.severity,
         "title": headline(finding, run.calls),
         "count": finding.count,
-        "op": f"Gradient of {op}" if op and finding.phase == "backward" else op,
+        "op": finding.op_label,
         "layer": layer_label(finding, run.calls),
         "path": path,
         "source": source(finding.site),
         "message": finding.message,
+        "why": finding.why,
+        "trail": _trail(finding.trail),
         "fix": finding.fix,
         "node": finding.dump.node_name if finding.dump else None,
         "has_rows": bool(finding.rows),
@@ -128,6 +130,17 @@ def place(finding: Json) -> str:
     """The op and the layer of a described finding, as far as they are known."""
     op, layer = finding["op"], finding["layer"]
     return " ".join(filter(None, (op, layer and f'{"in layer" if op else "Layer"} "{layer}"')))
+
+
+def _trail(dumps: tuple[Dump, ...]) -> list[Json]:
+    """The links from the source to the origin. Of a long trail, those at its two ends."""
+    if len(dumps) < 2:
+        return []
+    return [
+        {"hop": hop, "label": link_label(dump, dumps[hop - 1]), "name": dump.tensor_name}
+        for hop, dump in enumerate(dumps)
+        if min(hop, len(dumps) - 1 - hop) < _HOPS_AT_EACH_END
+    ]
 
 
 def _restorable(run: Run) -> Json | None:
@@ -150,6 +163,7 @@ def _html_lines(finding: Json) -> list[str]:
         _line(", ".join(filter(None, (place(finding), site and site["label"])))),
         f'<pre style="margin:4px 0">{escape(site["text"])}</pre>' if site else "",
         _line(finding["message"]),
+        _line(finding["why"] and f"Why: {finding['why']}"),
         _line(finding["fix"] and f"Fix: {finding['fix']}"),
     ]
 

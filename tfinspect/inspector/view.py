@@ -30,7 +30,7 @@ def view(inspection: Inspection, start: int, count: int, jumps: int | None) -> J
         "filter": asdict(inspection.filter),
         "jumps": inspection.jumps,
         "tree": tree and _rows(inspection, tree, start, count, jumps != inspection.jumps),
-        "tensor": tree and selected and tensor(inspection, tree.outline, selected, tree.trail),
+        "tensor": tree and selected and tensor(inspection, tree, selected),
     }
 
 
