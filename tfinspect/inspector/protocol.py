@@ -127,7 +127,7 @@ def _given(run: str) -> Json | str | None:
 
 def _recompute_given(run: str) -> Json | None:
     lead = registry.by_key(run).run.lead
-    return lead and given.given(lead)
+    return given.given(lead) if lead else None
 
 
 def _depth(run: str) -> Json | None:
