@@ -129,7 +129,8 @@ export interface Finding {
   trail: { hop: number; label: string; name: string }[];
   fix: string;
   node: string | null;
-  has_rows: boolean;
+  /** Whether there is one to ask for. */
+  faulty_row: boolean;
   ignorable: boolean;
 }
 

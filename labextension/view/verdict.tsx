@@ -47,7 +47,7 @@ export function Verdict({ verdict, view, children }: Props) {
         {lead && <Repeats finding={lead} />}
       </div>
       {lead ? <Details finding={lead} live={live} /> : <p>{verdict.watched}</p>}
-      {view && lead?.has_rows && <Given key={lead.key} active={view.active} />}
+      {view && lead?.faulty_row && <Given key={lead.key} active={view.active} />}
       <p class="tfi-gaps">{verdict.unwatched}</p>
       <p class={restored ? "tfi-muted" : outcomeClass(verdict)} role="status">
         {!restored && verdict.outcome_warns && <span aria-hidden="true">{MARKS.warning} </span>}

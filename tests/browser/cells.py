@@ -212,7 +212,7 @@ images = np.full((4, 24, 32, 3), 100, "float32")
 images[..., 0], images[..., 1] = 10 * np.arange(24)[:, None], 8 * np.arange(32)
 images[1, 2, 3, 0] = np.nan
 model = linear(24, 32, 3)
-history = model.fit(((images, np.ones(4)) for _ in range(3)), verbose=0)
+history = model.fit(((images, np.ones(4)) for _ in range(3)), shuffle=False, verbose=0)
 """
 
 # One price lies so far out that its density underflows to 0.

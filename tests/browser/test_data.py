@@ -85,6 +85,17 @@ def test_a_scan_shows_its_progress_and_is_cancelled_from_the_sidebar(notebook):
     notebook.page.evaluate("jupyterapp.shell.collapseRight()")
 
 
+def test_an_interrupt_ends_a_scan_with_the_result_so_far(notebook):
+    view = shown(notebook, cells.SLOW_BATCHES)
+    find_all(view).click()
+    expect(findings(view)).to_contain_text(re.compile("bad samples so far: [1-9]"))
+    view.get_by_role("button", name="Restore weights").click()
+    expect(view.get_by_role("alert")).to_contain_text("A scan is running")
+    notebook.command("notebook:interrupt-kernel")
+    expect(findings(view)).to_contain_text("The scan was interrupted after")
+    expect(table_rows(view).first).to_contain_text("Arrives with the batch")
+
+
 def test_an_image_is_drawn_and_a_generator_gets_no_button(notebook):
     view = shown(notebook, cells.IMAGES)
     expect(faulty_row(view)).to_contain_text("1 non-finite pixel")

@@ -45,6 +45,8 @@ def test_colabs_releases_without_the_extension(browser, server, tmp_path):
         assert lab.evaluate("__import__('ipywidgets').__version__") == "'7.7.1'"
         fit_and_flip_a_switch(lab)
         expect(lab.notebook.locator(".tfinspect-saved")).to_be_hidden()
+        lab.inline.get_by_role("button", name="Find all bad samples").click()
+        expect(lab.inline.get_by_role("table", name="Bad samples")).to_contain_text("6789")
 
 
 # A widget host that has none of Jupyter's page. The test's own process answers, as its kernel.

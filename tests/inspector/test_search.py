@@ -41,6 +41,15 @@ def test_a_search_is_offered_only_while_the_data_is_at_hand(tmp_path):
     assert "no longer at hand" in ask("scan", run)["error"]
 
 
+def test_no_row_is_blamed_for_weights_that_diverged():
+    x, y = np.random.default_rng(0).normal(30, size=(320, 2)), np.ones(320)
+    _model, run = fitted(x, y)
+    assert (run.origin.cause, run.source.can_scan(run.origin.recorded)) == ("divergence", True)
+    shown = view(run)
+    assert not shown["search"]["possible"]
+    assert not shown["verdict"]["lead"]["faulty_row"]
+
+
 def test_a_scan_that_is_shown_has_its_table_at_once():
     model, _ = fitted(*dirty())
     scan = tfinspect.scan(model, *dirty())

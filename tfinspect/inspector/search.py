@@ -4,7 +4,7 @@ from tfinspect import diagnose, history
 from tfinspect.diagnose.samples import bad_samples
 from tfinspect.inspector import kernel
 from tfinspect.inspector.text import Json, plural
-from tfinspect.inspector.verdict import describe, place
+from tfinspect.inspector.verdict import describe, may_blame_samples, place
 from tfinspect.record import Finding, Step
 from tfinspect.record.printing import number
 from tfinspect.record.scan import BadSample, ScanProgress
@@ -67,9 +67,7 @@ class Search:
         source, lead = self._run.source, self._run.lead
         if lead is None or lead.recorded is None or source.active:
             return None
-        if lead.diverged_at is not None or lead.phase == "weights":
-            return None
-        return lead.recorded if source.can_scan(lead.recorded) else None
+        return lead.recorded if may_blame_samples(lead) and source.can_scan(lead.recorded) else None
 
 
 def is_scan(run: Run) -> bool:

@@ -121,9 +121,15 @@ def describe(finding: Finding, run: Run) -> Json:
         "trail": _trail(finding.trail),
         "fix": finding.fix,
         "node": finding.dump.node_name if finding.dump else None,
-        "has_rows": bool(finding.rows),
+        "faulty_row": bool(finding.rows) and may_blame_samples(finding),
         "ignorable": path is not None and finding.kind == "non_finite" and not run.is_ignored(path),
     }
+
+
+def may_blame_samples(finding: Finding) -> bool:
+    """Not where the weights are at fault, which fail on sound rows too."""
+    by_weights = finding.cause in ("weight", "divergence", "callback") or finding.phase == "weights"
+    return bool(finding.samples) or not by_weights
 
 
 def place(finding: Json) -> str:
