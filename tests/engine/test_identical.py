@@ -127,3 +127,14 @@ def test_nothing_is_left_on_the_model_or_on_keras():
     with tfinspect.capture():
         fit(model, X, Y)
     assert (set(vars(model)), model.train_function, keras.Model.fit) == (before, function, method)
+
+
+def test_steps_that_run_one_by_one_use_the_trace_that_keras_made():
+    """A second trace would draw another constant."""
+
+    def build():
+        scale = Apply(lambda h: h * np.random.rand())
+        middle = layers.Embedding(3, 4), layers.Flatten(), scale
+        return net(*middle, jit_compile=True, steps_per_execution=2)
+
+    assert_unchanged(build, lambda model: fit(model, X, Y).history)

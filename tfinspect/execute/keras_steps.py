@@ -91,7 +91,7 @@ class KerasSteps:
 
     @cached_property
     def _aside(self) -> Router:
-        """For steps that really run inside another function. Its traces are tfinspect's own."""
+        """For predictions that really run several at a time. Its traces are tfinspect's own."""
         return Router(tf_private.lasting_twin(self._step), self._kind, self._model.name)
 
     def _predictions(self, batches: list[Any]) -> list[Turn]:
@@ -108,7 +108,7 @@ class KerasSteps:
         if self._loop is None:
             # Keras's own trace comes first, since it builds the variables.
             router.trace(keras_private.many_steps(self.function), (iterator,), {})
-            self._loop = _Loop(self._aside, iterator, self._count)
+            self._loop = _Loop(self._router, iterator, self._count)
         loop = self._loop
         if loop.requeue is None:
             batches = list(_take(iterator, self._count))
@@ -139,20 +139,20 @@ def job_for(model: keras.Model, kind: CallKind, data: Any) -> Job:
 
 
 class _Loop:
-    """The step inside Keras's compiled loop, traced once for all the batches of an iterator."""
+    """The step inside Keras's compiled loop, by the trace that the loop made for its iterator."""
 
-    def __init__(self, aside: Router, iterator: Any, count: int) -> None:
-        self._aside = aside
-        self._concrete = concrete = _trace_aside(aside, iterator.element_spec)
+    def __init__(self, of_step: Router, iterator: Any, count: int) -> None:
+        self._router = of_step
+        self._concrete = concrete = _trace_aside(of_step, iterator.element_spec)
         arguments = len(concrete.inputs) - len(concrete.captured_inputs)
         inputs = concrete.inputs[:arguments] + concrete.captured_inputs
-        executable = aside.executable(concrete, inputs)
+        executable = of_step.executable(concrete, inputs)
         singly = not isinstance(iterator, tf.data.Iterator) or _runs_singly(executable, count)
         self.requeue = None if singly else Requeue(iterator.element_spec, count)
         self._like: Job | None = None
 
     def job(self, data: Any) -> Job:
-        return self._aside.dataset_job(data, self._concrete)
+        return self._router.dataset_job(data, self._concrete)
 
     def grouped(self, held: Any, rows: list[int], together: Callable[[], Any]) -> Execution:
         def unpack(position: int) -> batch.Batch:
