@@ -82,6 +82,18 @@ def test_divergence(kernel):
     assert error < 0.8 * guess
 
 
+def test_bad_records(kernel):
+    shown = run_notebook(kernel, "bad_records")
+    failed, fixed = verdicts(shown)
+    assert "return tf.math.log(measurements), benign" in failed
+    assert "breast_cancer.csv, line" in failed
+    assert "Fix:" not in fixed
+    zeros = kernel.evaluate("(load_breast_cancer().data == 0).any(1).nonzero()[0].tolist()")
+    assert kernel.evaluate("(bad['sample'] - 1).tolist()") == zeros
+    assert any("All benign: True" in cell.text for cell in shown)
+    assert numbers(shown[-1])[-1] > 90
+
+
 def test_resume(kernel):
     shown = run_notebook(kernel, "resume")
     failed, resumed = verdicts(shown)

@@ -14,6 +14,8 @@ BENCHMARKS = {
     "memory": ("growth", "memory"),
     "replay": ("growth", "replay"),
     "load": ("growth", "load"),
+    "scan": ("scan", "speed"),
+    "scan-memory": ("scan", "memory"),
     "view": ("view", "main"),
 }
 

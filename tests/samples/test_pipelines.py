@@ -340,3 +340,47 @@ def test_a_py_dataset_and_validation_data_in_a_fit():
     assert fitted(net(log()), Shelves(dirty, y)).origin.sources == ("index 4, row 2",)
     held_out = Dataset.from_tensor_slices((dirty, y)).batch(16)
     assert fitted(net(log()), x, y, validation_data=held_out).origin.samples == (42,)
+
+
+def test_positions_are_those_of_the_source_behind_other_stages(model):
+    x, y = table(64, 2)
+    x[21, 1] = np.nan
+    rows = Dataset.from_tensor_slices((x, y))
+    blocks = Dataset.from_tensor_slices((x.reshape(8, 8, 2), y.reshape(8, 8, 1)))
+    pipelines = [
+        rows.skip(3).enumerate().map(lambda _, pair: pair).batch(8),
+        rows.batch(5).unbatch().batch(8),
+        Dataset.range(2).interleave(lambda shard: rows.shard(2, shard), 2).batch(8),
+        blocks,
+        blocks.unbatch().batch(8),
+        blocks.interleave(lambda *pair: Dataset.from_tensor_slices(pair), 3).batch(8),
+    ]
+    assert [tfinspect.scan(model, data).origin.samples for data in pipelines] == [(21,)] * 6
+
+
+def test_a_map_on_the_rows_of_a_ragged_tensor():
+    rows = tf.ragged.constant([[1.0, -1.0] if n == 11 else [1.0] * (1 + n % 4) for n in range(20)])
+    data = Dataset.from_tensor_slices(rows).shuffle(20).map(lambda v: (tf.sqrt(v), 1.0))
+    total = layers.Lambda(lambda v: tf.reduce_sum(v, 1, keepdims=True))
+    for origin in both_ways(net(total, columns=None), data.padded_batch(4)):
+        assert (origin.op_type, origin.samples, origin.cause) == ("Sqrt", (11,), "data")
+
+
+def test_a_model_that_preprocesses_its_arrays_in_a_pipeline():
+    class Task(keras.Sequential):
+        """Does what keras-hub's models do."""
+
+        preprocessor = staticmethod(tf.math.log)
+
+        def preprocess_samples(self, x, y=None, sample_weight=None):
+            return self.preprocessor(x), y
+
+        def fit(self, x, y, **options):
+            data = Dataset.from_tensor_slices((x, y)).batch(8).map(self.preprocess_samples)
+            return super().fit(data.prefetch(2), **options)
+
+    model, (x, y) = Task([keras.Input((4,)), layers.Dense(1)]), table()
+    model.compile("sgd", "mse")
+    x[42, 1] = 0
+    for origin in tfinspect.scan(model, x, y).origin, fitted(model, x, y).origin:
+        assert (origin.phase, origin.op_type, origin.samples) == ("input", "Log", (42,))

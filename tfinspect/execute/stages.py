@@ -25,7 +25,7 @@ from tfinspect.replay.value import Rows
 
 RECORD = "record"
 """What the tensors that go into the first map are called."""
-_PARSERS = ("Decode", "Parse", "StringToNumber", "ReadFile")
+_PARSERS = ("Decode", "Parse", "StringToNumber", "ReadFile", "RaggedTensorFromVariant")
 
 
 class Maps(Executable):
@@ -54,14 +54,14 @@ class Maps(Executable):
             else:
                 self._captured.append(None if tensor.dtype == tf.resource else tensor)
 
-    def snapshot(self, element: Any, is_batch: bool) -> Snapshot:
+    def snapshot(self, element: Any, spec: Any, is_batch: bool) -> Snapshot:
         leaves = batch.leaves({RECORD: element})
         size = batch.row_count({RECORD: element}) if is_batch else None
         rows = [
             Rows(0, size) if size and leaf.value.shape[:1] == [size] else None for leaf in leaves
         ]
         feeds = {at: Feed(leaf.name, rows[at], at) for at, leaf in enumerate(leaves)}
-        inputs = (*(leaf.value for leaf in leaves), *self._captured)
+        inputs = (*tf_private.to_flat(spec, element), *self._captured)
         return Snapshot(element, inputs, feeds, self._state, {})
 
 

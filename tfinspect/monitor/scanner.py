@@ -17,6 +17,8 @@ from tfinspect.samples.lots import Lot, Name
 from tfinspect.samples.tables import table_of
 
 _WAITING_MOST = 8
+_HOPELESS_MOST = 4
+_QUICK_TRIES = 1
 _NOW_AND_THEN = "Some batches failed only now and then, so their samples are not known."
 
 
@@ -30,6 +32,8 @@ class Scanner:
         self._healthy: Lot | None = None
         self._waiting: list[tuple[int, Lot]] = []
         """Bad batches that came before any healthy one."""
+        self._hopeless = 0
+        """In how many batches in a row no healthy row was found."""
         self._met: set[object] = set()
         self._likely: Sequence[Column] = ()
         """The columns that were at fault in the latest sample."""
@@ -75,7 +79,10 @@ class Scanner:
     def _look_into(self, number: int, given: Lot) -> None:
         lot, known = self._earliest(given)
         bad, fails = Grid.of(lot.data, lot.size), partial(self._fails, lot)
-        healthy = isolate.healthy_like(bad, known and Grid.of(known.data, known.size), fails)
+        # Where no row has ever been healthy, as with ruined weights, a long search is in vain.
+        tries = _QUICK_TRIES if self._hopeless >= _HOPELESS_MOST else None
+        healthy = isolate.healthy_like(bad, known and Grid.of(known.data, known.size), fails, tries)
+        self._hopeless = 0 if healthy or known else self._hopeless + 1
         rows = isolate.bad_rows(bad, healthy, fails) if healthy else []
         if healthy is None or not rows:
             self._count_whole(number, given, self._trials.run(given.data))

@@ -3,6 +3,7 @@
 Every batch that is tried has the shape of the real one, so nothing is compiled again.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -14,11 +15,12 @@ Fails = Callable[[Grid], bool]
 _OTHER_PLACES = 2
 
 
-def healthy_like(bad: Grid, known: Grid | None, fails: Fails) -> Grid | None:
+def healthy_like(bad: Grid, known: Grid | None, fails: Fails, tries: int | None) -> Grid | None:
     """A sound batch of the same shape: from one `known` to be sound, or from its own rows."""
     if known is not None and known.size == bad.size and known.fits(bad):
         return known
-    return next((grid for grid in _candidates(bad, known) if not fails(grid)), None)
+    candidates = itertools.islice(_candidates(bad, known), tries)
+    return next((grid for grid in candidates if not fails(grid)), None)
 
 
 def _candidates(bad: Grid, known: Grid | None) -> Iterator[Grid]:

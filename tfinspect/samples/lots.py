@@ -49,11 +49,7 @@ class Lot(NamedTuple):
 
     def is_named(self, row: int) -> bool:
         """Whether the row is known to be that of one record."""
-        from tfinspect.samples.pipeline import facts
-
-        chain = self.before_maps().maps if self.before_maps else None
-        is_mixed = chain is not None and any(map(facts.reorders_rows, chain.functions))
-        return not is_mixed and self.name(row) != Name(None)
+        return self.name(row) != Name(None)
 
 
 def evidence_of(places: Sequence[tuple[Lot, int]]) -> Evidence:

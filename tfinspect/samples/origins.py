@@ -58,7 +58,7 @@ class Origins:
             if found is None:
                 if is_random and any(map(facts.can_make_nan, chain.functions)):
                     return _BY_CHANCE
-            elif 0 not in (found.birth.rows or [0]):
+            elif not chain.is_batched and 0 not in (found.birth.rows or [0]):
                 return SPREAD
             elif found.birth.source != "input":
                 return found
@@ -72,7 +72,7 @@ class Origins:
         if functions not in self._maps:
             self._maps[functions] = Maps([function.concrete for function in functions])
         maps, recorder, draws = self._maps[functions], Recorder(_VALUES_MOST), dict[Hashable, Any]()
-        record = maps.snapshot(feed.element, is_batch)
+        record = maps.snapshot(feed.element, functions[0].takes, is_batch)
 
         def rows_of(serial: int) -> Sequence[Any]:
             array = recorder.values.get(serial)

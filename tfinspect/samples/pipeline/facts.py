@@ -9,8 +9,6 @@ import tensorflow as tf
 from tfinspect.private.data_private import Function, Stage
 from tfinspect.record.ops import facts_of
 
-ENDLESS = 1 << 60
-"""`enumerate` counts with a range that is longer than this."""
 _PLUMBING = frozenset({"Placeholder", "Identity", "NoOp", "Const"})
 _IS_RANDOM = re.compile("(?<!Stateless)(Random|TruncatedNormal|Multinomial)|SampleDistorted|Rng")
 _REORDERS = re.compile("Shuffle|Roll|TopK")
@@ -63,11 +61,17 @@ def is_endless(stage: Stage) -> bool:
         return True
     if stage.kind == "take" and (stage.number("count") or 0) >= 0:
         return False
-    if stage.kind == "range":
-        return (tf.get_static_value(stage.setting("stop")) or 0) > ENDLESS
+    if is_counter(stage):
+        return True
     if stage.kind in ("random", "shuffle_and_repeat"):
         return True
     return (all if stage.kind == "zip" else any)(map(is_endless, stage.inputs))
+
+
+def is_counter(stage: Stage) -> bool:
+    """Whether it is a source without an end, such as what `enumerate` counts with."""
+    is_source = tf.executing_eagerly() and not stage.inputs
+    return is_source and bool(stage.dataset.cardinality() == tf.data.INFINITE_CARDINALITY)
 
 
 def is_constant(stage: Stage) -> bool:

@@ -52,13 +52,14 @@ def after(stage: Stage) -> Namer:
     return lambda position: Name(None, f"element {position} after {stage.kind}")
 
 
-def of_items(outer: Namer, is_numbered: bool) -> Namer:
-    """For what a `flat_map` makes of one element, where that is not read from a file."""
+def of_items(outer: Namer, is_numbered: bool, length: int | None) -> Namer:
+    """For what is made of one element. With `length`, each is a block of so many samples."""
 
     def name(position: int) -> Name:
         element, item = divmod(position, INNER_MOST)
         sample, source = outer(element)
         numbered = f"{source or f'element {element}'}, item {item}"
+        sample = sample * length + item if length and sample is not None else sample
         return Name(sample, numbered if is_numbered else source)
 
     return name

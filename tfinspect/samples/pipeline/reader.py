@@ -14,7 +14,7 @@ from tfinspect.private.tf_private import Tensor
 from tfinspect.samples import readers
 from tfinspect.samples.lots import Feed, Lot, Name, Reader
 from tfinspect.samples.pipeline import facts, rules
-from tfinspect.samples.pipeline.tagged import FILLER, Chain
+from tfinspect.samples.pipeline.tagged import FILLER
 
 _BOUND_IT = "Bound it: tfinspect.scan(model, dataset.take(steps_per_epoch))."
 
@@ -28,7 +28,7 @@ class Pipeline(Reader):
         with own_random_streams():
             self._tagged = rules.rebuilt(self.stage, rules.Need())
         count = int(self._tagged.dataset.cardinality())
-        if count == tf.data.INFINITE_CARDINALITY or count > facts.ENDLESS:
+        if count == tf.data.INFINITE_CARDINALITY:
             raise ValueError(f"This pipeline never ends, even without its repeat(). {_BOUND_IT}")
         self.total, self.notes = (
             None if count < 0 else count,
@@ -38,42 +38,46 @@ class Pipeline(Reader):
         self.sizes_differ = any(
             s.shape[:1] == [None] for s in specs if isinstance(s, tf.TensorSpec)
         )
+        on_batches = (chain for chain in self._tagged.chains if not chain.is_batched)
+        self._mixes_rows = any(facts.reorders_rows(f) for c in on_batches for f in c.functions)
         self.runs_python = any(map(facts.runs_python, facts.functions(self.stage)))
 
     def _read(self) -> Iterator[Lot]:
+        start = 0
         for number, (tags, data) in enumerate(self._tagged.dataset.prefetch(2)):
             if self._generators and number == readers.GENERATED_MOST:
                 raise ValueError(
                     f"This pipeline's generator has given {number:,} batches and seems endless. "
                     + _BOUND_IT
                 )
-            yield self._lot(tags, data)
+            lot = self._lot(tags, data, (number, start))
+            start += lot.size
+            yield lot
 
-    def _lot(self, tags: Sequence[Tensor], data: Any) -> Lot:
-        tagged = self._tagged
-        first, size = tf_private.view(tags[tagged.namers[0][0]]), _size(data)
-        fillers = int((first == FILLER).sum())
-        name = partial(self._name, tags, size)
-        lot = Lot(data, size, name, feeds=partial(self._feeds, tags), fillers=fillers)
-        lot = lot._replace(is_complete=tagged.is_complete)
-        if tagged.ends_in_chain and not tagged.chains[-1].is_batched:
-            return lot._replace(
-                before_maps=partial(self._before_maps, lot, tags, tagged.chains[-1])
-            )
-        return lot
+    def _lot(self, tags: Sequence[Tensor], data: Any, place: tuple[int, int]) -> Lot:
+        """`place` is how many batches and rows came before it."""
+        tagged, size, name = self._tagged, _size(data), partial(self._name, tags, place)
+        fillers = int((tf_private.view(tags[tagged.namers[0][0]]) == FILLER).sum())
+        lot = Lot(data, size, partial(name, size), feeds=partial(self._feeds, tags))
+        lot = lot._replace(is_complete=tagged.is_complete, fillers=fillers)
+        unnamed = lot._replace(name=lambda row: Name(None)) if self._mixes_rows else lot
+        if not tagged.ends_in_chain or tagged.chains[-1].is_batched:
+            return unnamed
+        chain = tagged.chains[-1]
 
-    def _before_maps(self, lot: Lot, tags: Sequence[Tensor], chain: Chain) -> Lot:
-        data = chain.element(tags, 0)
-        size = _size(data)
-        name = partial(self._name, tags, size)
-        return lot._replace(data=data, size=size, name=name, maps=chain, before_maps=None)
+        def before_maps() -> Lot:
+            raw = chain.element(tags, 0)
+            rows = _size(raw)
+            return lot._replace(data=raw, size=rows, name=partial(name, rows), maps=chain)
+
+        return unnamed._replace(before_maps=before_maps)
 
     def _feeds(self, tags: Sequence[Tensor], row: int) -> list[Feed]:
         size = len(tags[0]) if tags[0].shape.rank else 0
         chains = (chain for chain in self._tagged.chains if row < size or not chain.is_batched)
         return [Feed(chain, chain.element(tags, row)) for chain in chains]
 
-    def _name(self, tags: Sequence[Tensor], size: int, row: int) -> Name:
+    def _name(self, tags: Sequence[Tensor], place: tuple[int, int], size: int, row: int) -> Name:
         found = []
         for slot, namer in self._tagged.namers:
             positions = tf_private.view(tags[slot])
@@ -81,7 +85,8 @@ class Pipeline(Reader):
                 return Name(None)  # A map has changed the number of rows.
             name = namer(int(positions[row] if positions.ndim else positions))
             if not positions.ndim:  # The source gives whole batches.
-                name = Name(name.sample, f"{name.source or f'element {name.sample}'}, row {row}")
+                sample = place[1] + row if name.sample == place[0] else None
+                name = Name(sample, f"{name.source or f'element {name.sample}'}, row {row}")
             found.append(name)
         own = (name.source for name in found if name.sample is not None or name is found[0])
         return Name(found[0].sample, next(filter(None, own), None))

@@ -64,7 +64,8 @@ def _no_rule(stage: Stage, need: Need) -> Tagged:
     dataset = stateless.copy_of(stage, keeps_repeats=need.counted)
     sentence = f"The trace ends at the pipeline's {stage.kind} stage, which cannot be followed."
     numbered = _numbered(stage, dataset, need, names.after(stage))
-    return replace(numbered, is_complete=False).noting(sentence)
+    is_complete = not any(map(facts.can_make_nan, facts.functions(stage)))
+    return replace(numbered, is_complete=is_complete).noting(sentence)
 
 
 def _left_out(stage: Stage, need: Need) -> Tagged:
@@ -179,7 +180,9 @@ def _unbatch(stage: Stage, need: Need) -> Tagged:
     if not all(isinstance(s, tf.TensorSpec) for s in tf.nest.flatten(stage.dataset.element_spec)):
         return _no_rule(stage, need)
     if not tagged.is_batched:
-        tagged = replace(tagged, namers=((0, names.of_items(tagged.namers[0][1], True)),))
+        length = tf.nest.flatten(tagged.dataset.element_spec[1])[0].shape[0]
+        slot, namer = tagged.namers[0]
+        tagged = replace(tagged, namers=((slot, names.of_items(namer, True, length)),))
 
     def of_rows(positions: Tensor, element: Any) -> Tensor:
         count = tf.shape(tf.nest.flatten(element)[0], tf.int64)[0]
@@ -209,8 +212,9 @@ def _window(stage: Stage, need: Need) -> Tagged:
 def _zip(stage: Stage, need: Need) -> Tagged:
     def rank(branch: Stage) -> tuple[bool, ...]:
         """A branch of records says more than a counter, and that more than a constant."""
-        is_counter = all(one.kind == "range" for one in facts.upstream(branch) if not one.inputs)
-        return facts.is_constant(branch), facts.has(branch, "random", "scan"), is_counter
+        sources = (one for one in facts.upstream(branch) if not one.inputs)
+        counts = all(one.kind == "range" or facts.is_counter(one) for one in sources)
+        return facts.is_constant(branch), facts.has(branch, "random", "scan"), counts
 
     lead = min(stage.inputs, key=rank)
     is_read_once = facts.is_endless(stage) and not need.counted
@@ -262,8 +266,7 @@ def _flatten(stage: Stage, need: Need) -> Tagged:
     if tagged.source.kind in _READERS:
         namer = _files(tagged.source, outer, function)
     else:
-        is_numbered = not tagged.is_batched and stage.inputs[0].kind != "window"
-        namer = names.of_items(outer_namer, is_numbered)
+        namer = _items(tagged, outer_namer, is_window=stage.inputs[0].kind == "window")
     return replace(
         tagged,
         dataset=dataset,
@@ -272,6 +275,17 @@ def _flatten(stage: Stage, need: Need) -> Tagged:
         source=outer.source,
         notes=outer.notes + tagged.notes,
     )
+
+
+def _items(inner: Tagged, outer: names.Namer, is_window: bool) -> names.Namer:
+    """Names what a `flat_map` gives that it does not read from files."""
+    assert inner.source is not None
+    sliced = inner.source.setting("tensors")[0] if inner.source.kind == "slices" else None
+    if sliced is not None and (not tf.is_symbolic_tensor(sliced) or sliced.op.type == "Const"):
+        return lambda position: Name(position % names.INNER_MOST)  # Each picks from one array.
+    is_block = sliced is not None and sliced.op.type == "Placeholder"
+    length = sliced.shape[0] if sliced is not None and is_block else None
+    return names.of_items(outer, not (inner.is_batched or is_window), length)
 
 
 def _flatten_unseen(stage: Stage, outer: Tagged, need: Need) -> Tagged:

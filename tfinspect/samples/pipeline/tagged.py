@@ -49,8 +49,13 @@ def as_tags(element: Any, spec: Any) -> tuple[Tensor, ...]:
 
 
 def can_be_carried(function: Function) -> bool:
-    is_dense = all(isinstance(spec, tf.TensorSpec) for spec in tf.nest.flatten(function.takes))
+    is_dense = all(map(_is_dense, tf.nest.flatten(function.takes)))
     return is_dense and not any(map(tf.is_symbolic_tensor, function.concrete.captured_inputs))
+
+
+def _is_dense(spec: Any) -> bool:
+    """A row of a ragged matrix has a ragged spec, but is a plain tensor."""
+    return isinstance(spec, tf.TensorSpec) or getattr(spec, "ragged_rank", None) == 0
 
 
 def on_copies(function: Function) -> list[Tensor]:

@@ -1,0 +1,83 @@
+"""A scan's time beside that of a plain epoch, and its memory as the data grows."""
+
+import threading
+import time
+
+import numpy as np
+import psutil
+import tensorflow as tf
+
+import tfinspect
+from tests.benchmarks import zoo
+from tests.benchmarks.growth import resident
+
+BAD_SHARE = 0.01
+CASES = [("tiny", 32, 3000, False), ("tiny", 32, 3000, True), ("MLP", 128, 500, False)]
+
+
+def seconds(function, *args, **kwargs):
+    began = time.perf_counter()
+    function(*args, **kwargs)
+    return time.perf_counter() - began
+
+
+def data_with_faults(name, size, batches):
+    """Clean arrays, and the inputs again with one NaN in every hundredth batch."""
+    x, y = zoo.data_for(name)
+    x, y = np.resize(x, (size * batches, *x.shape[1:])), np.resize(y, size * batches)
+    rng, dirty = np.random.default_rng(0), x.copy()
+    bad = rng.choice(batches, int(batches * BAD_SHARE), replace=False) * size + size // 3
+    dirty[bad, rng.integers(x.shape[1], size=len(bad))] = np.nan
+    return x, y, dirty, sorted(bad)
+
+
+def piped(x, y, size):
+    slices = tf.data.Dataset.from_tensor_slices((x, y))
+    return slices.map(lambda x, y: (x * 0.5, y)).shuffle(1000).batch(size).prefetch(2)
+
+
+def speed():
+    """The epoch's step is compiled beforehand. The scan's time includes all of its set-up."""
+    print("Model | Batches | Plain epoch, s | Control | Scan")
+    for name, size, batches, in_pipeline in CASES:
+        model, (x, y, dirty, bad) = zoo.compiled(name), data_with_faults(name, size, batches)
+        clean, faulty = ((piped(a, y, size),) if in_pipeline else (a, y) for a in (x, dirty))
+        options = {} if in_pipeline else {"batch_size": size}
+        fit = {"verbose": 0, "shuffle": not in_pipeline, **options}
+        model.fit(x[: size * 2], y[: size * 2], size, verbose=0)
+        plain = seconds(model.fit, *clean, **fit)
+        scan = seconds(tfinspect.scan, model, *faulty, **options)
+        assert list(tfinspect.last().origin.samples) == bad
+        control = seconds(model.fit, *clean, **fit)
+        label = name + ", tf.data" * in_pipeline
+        print(f"{label} | {batches} | {plain:.1f} | {control / plain:.2f} | {scan / plain:.2f}")
+
+
+def peak_growth(function):
+    """In MiB, over what the process held before."""
+    start, peak, done = resident(), 0, threading.Event()
+    worker = threading.Thread(target=lambda: (function(), done.set()))
+    worker.start()
+    while worker.is_alive():
+        peak = max(peak, psutil.Process().memory_info().rss / 2**20)
+        done.wait(0.01)
+    return peak - start
+
+
+def memory():
+    """The records are computed as they are read, so the process never holds them all."""
+    model, size = zoo.compiled("MLP"), 128
+
+    def record(number):
+        x = tf.random.stateless_uniform([784], [number, 0])
+        return x / tf.cast(number % int(size / BAD_SHARE) != 5, tf.float32), number % 10
+
+    def scan(batches):
+        tfinspect.scan(model, tf.data.Dataset.range(batches * size).map(record).batch(size))
+
+    scan(2)
+    print("Batches | Data, MiB | Peak growth of memory, MiB")
+    for batches in (100, 1000):
+        growth = peak_growth(lambda batches=batches: scan(batches))
+        assert len(tfinspect.last().origin.samples) == batches * BAD_SHARE
+        print(f"{batches} | {batches * size * 784 * 4 / 2**20:.0f} | {growth:.0f}")
