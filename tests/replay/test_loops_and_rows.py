@@ -121,6 +121,8 @@ def test_a_total_over_a_loop_belongs_to_no_row():
         (lambda r: tf.math.log(r), 3),
         (lambda r: tf.math.log(r.to_tensor(1.0)), 3),
         (lambda r: r / tf.reduce_sum(r, 1, keepdims=True), 3),
+        (lambda r: tf.map_fn(tf.math.log, r), 3),
+        (lambda r: tf.math.log(tf.map_fn(tf.tanh, r)), 3),
         (lambda r: tf.map_fn(tf.reduce_mean, r, fn_output_signature="float32"), 1),
     ],
 )
@@ -166,12 +168,12 @@ def test_the_value_and_column_are_those_that_reached_the_harm():
     assert "-15 in row 3" in origin.message
 
 
-def test_a_row_that_spreads_to_the_others_is_not_dropped_with_its_own():
-    def step(x):
-        h = tf.sqrt(x)
-        return (h - tf.reduce_mean(h, 0))[:2]
-
-    assert origin_of(step, tf.constant([[1.0], [-1], [1], [-1]])).rows == (1, 3)
+@pytest.mark.parametrize(
+    "spread", [lambda h: h - tf.reduce_mean(h, 0), lambda h: tf.matmul(h, h, transpose_b=True)]
+)
+def test_a_row_that_spreads_to_the_others_is_not_dropped_with_its_own(spread):
+    x = tf.constant([[1.0], [-1], [1], [-1]])
+    assert origin_of(lambda x: spread(tf.sqrt(x))[:2], x).rows == (1, 3)
 
 
 def test_samples_whose_zero_is_masked_are_not_counted():

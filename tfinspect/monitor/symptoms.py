@@ -68,7 +68,8 @@ def sign_in(job: Job, outputs: Sequence[Tensor], tapped: Tapped | None = None) -
 def _sign(job: Job, bad: Mapping[int, Tensor], tapped: Tapped) -> Sign | None:
     checks = job.executable.index_checks if tapped else ()
     strays = tuple(check.op.name for check in checks if check.is_violated(tapped))
-    met_nan = tuple(t for t in tapped if t.form == "any_nan" and tf_private.view(tapped[t]))
+    tests = [tapped[tap] for tap in tapped if tap.form == "any_nan"]
+    met_nan = tuple(i for i, test in enumerate(tests) if tf_private.view(test).any())
     if not (bad or strays or met_nan):
         return None
     kinds = {i: _kinds(tensor) for i, tensor in sorted(bad.items())}

@@ -56,12 +56,17 @@ def rows_of(op: Op, inputs: Sequence[Value], outputs: Sequence[Tensor], slot: in
     """An encoded ragged tensor has rows like any other tensor. A list has them in its entries."""
     if (key := _key_read(op, inputs, slot)) is not None:
         return (inputs[0].items or {}).get(key, Value(None)).rows
+    shape = tf_private.shape_of(outputs[slot])
+    if shape and (pieces := _pieces(op, inputs, slot, shape)):
+        return rows.of_joined([(index, entry.rows) for index, entry in pieces], shape[0])
     return rows.rows_of(op, inputs, outputs, slot) if "Ragged" in op.type else None
 
 
-def taken_out(op: Op, inputs: Sequence[Value], slot: int, tensor: Tensor) -> Value | None:
+def taken_out(
+    op: Op, inputs: Sequence[Value], outputs: Sequence[Tensor], slot: int
+) -> Value | None:
     """What an op's output was while it lay in the container. `None` if it is not from an entry."""
-    items, shape = inputs[0].items or {}, tf_private.shape_of(tensor)
+    items, shape = inputs[0].items or {}, tf_private.shape_of(outputs[slot])
     if op.type in ("TensorListLength", "TensorListElementShape", "OptionalHasValue"):
         return None
     if (key := _key_read(op, inputs, slot)) is not None and _ANY not in items:
@@ -70,8 +75,9 @@ def taken_out(op: Op, inputs: Sequence[Value], slot: int, tensor: Tensor) -> Val
         entry = _joined(pieces, shape)
     elif entry := _blanket(inputs).get(_ANY):
         decided = dict.fromkeys(entry.decided, np.broadcast_to(True, shape))
-        entry = replace(entry, rows=inputs[0].rows, decided=decided)
-    return entry and replace(entry, tensor=tensor, shape=shape, items=None)
+        layout = rows.rows_of(op, inputs, outputs, slot) if "Ragged" in op.type else None
+        entry = replace(entry, rows=layout, decided=decided)
+    return entry and replace(entry, tensor=outputs[slot], shape=shape, items=None)
 
 
 def _key_read(op: Op, inputs: Sequence[Value], slot: int) -> int | None:

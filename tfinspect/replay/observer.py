@@ -116,7 +116,7 @@ class Observer:
                 value.rows = Rows(0, shape[0]) if shape else None
                 self._dump(op, self._node(op, frame, True, phase="input"), value, (), slot, frame)
             elif inputs and inputs[0].items is not None:
-                self._take_out(op, frame, lists.taken_out(op, inputs, slot, tensor), value, slot)
+                self._take_out(op, frame, lists.taken_out(op, inputs, tensors, slot), value, slot)
             else:
                 value.rows = rows.rows_of(op, inputs, tensors, slot) if data else None
                 if data and value.rows is None:

@@ -81,7 +81,9 @@ def _passed(output: Output, position: int, birth: int, births: Sequence[Birth]) 
     if share.labels is None and not share.by_row:
         return share
     before = _mask(read, birth, births)
-    hit = _mask(output.value, birth, births) & lineage.reach(output, position, before)
+    hit = _mask(output.value, birth, births)
+    if output.flow != "mix":  # That may spread a row to the others, as batch statistics do.
+        hit = hit & lineage.reach(output, position, before)
     if not hit.any():
         return None
     if (labels := _labels_after(output, position, share.labels)) is not None:
