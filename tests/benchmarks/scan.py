@@ -68,12 +68,12 @@ def memory():
     """The records are computed as they are read, so the process never holds them all."""
     model, size = zoo.compiled("MLP"), 128
 
-    def record(number):
-        x = tf.random.stateless_uniform([784], [number, 0])
-        return x / tf.cast(number % int(size / BAD_SHARE) != 5, tf.float32), number % 10
+    def records(numbers):
+        is_sound = tf.cast(numbers % int(size / BAD_SHARE) != 5, tf.float32)
+        return tf.ones([784]) / is_sound[:, None], numbers % 10
 
     def scan(batches):
-        tfinspect.scan(model, tf.data.Dataset.range(batches * size).map(record).batch(size))
+        tfinspect.scan(model, tf.data.Dataset.range(batches * size).batch(size).map(records))
 
     scan(2)
     print("Batches | Data, MiB | Peak growth of memory, MiB")
