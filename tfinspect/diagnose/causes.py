@@ -55,6 +55,8 @@ def _trail_of(trace: Trace, fault: Birth | IndexFault) -> Trail:
     trail = fault.trail
     if trail and trail.hops and all(0 <= hop.dump < len(trace.dumps) for hop in trail.hops):
         return trail
+    if isinstance(fault, Birth) and fault.source == "input":
+        return Trail((Hop(fault.dump, fault.element, fault.result),), "batch", "data")
     element = fault.element if isinstance(fault, Birth) else ()
     return Trail((Hop(fault.dump, element, 0.0),), "lost")
 

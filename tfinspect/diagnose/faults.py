@@ -115,6 +115,8 @@ def _origin(step: Step, trace: Trace, blame: Blame) -> Finding:
         clauses.append(explain.where_it_ended(trace, blame.harms[0]))
     if not any(clauses):
         clauses.append(f"it reaches {words.harmed(blame.harms)}")
+    if birth.trail is None:  # As in a run that was saved without trails.
+        account = account._replace(cause=None)
     nan = any(harm.nan for harm in blame.harms)
     return _finding(
         step,

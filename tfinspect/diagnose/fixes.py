@@ -26,8 +26,8 @@ def written(writer: Writer, case: Case | None = None) -> str:
     who = writer.callback or "that code"
     if case is None or not math.isfinite(case.value):
         return f"correct how {who} computes what it writes, and then train from good weights"
-    least = ", such as at {tiny} or more" if case.trail.unfit in ("zero", "tiny") else ""
-    return _filled(f"make {who} keep the value in range{least}", case)
+    least = ", such as at 0.01 or more" if case.trail.unfit in ("zero", "tiny") else ""
+    return f"make {who} keep the value in range{least}"
 
 
 def dropped(case: Case) -> str:
@@ -154,10 +154,11 @@ def _empty(case: Case) -> str:
         if case.failing.op_type == "Mean":
             return "allow for an empty selection: divide its sum by maximum(count, 1)"
         return "give an empty selection a result of its own, such as 0"
-    if ending == "size" and case.value != 0 and "Shape" in case.source.op_type:
-        return "keep so small a batch away from it, as drop_remainder=True does for the last one"
-    if _accepts(case).guard.endswith("divide_no_nan"):
-        return "divide by at least 1, as in total / maximum(count, 1), so that nothing gives 0"
+    batch_sizes = {d.shape[:1] for d in case.trace.dumps if d.phase == "input"}
+    if ending == "size" and (1,) in batch_sizes:
+        return "keep a batch of one row away from it, as drop_remainder=True does for the last one"
+    if ending != "size" and _accepts(case).guard.endswith("divide_no_nan"):
+        return "allow for a count of 0: divide by at least 1, as in total / maximum(count, 1)"
     return f"leave out the empty case, or {_guard(case)}"
 
 
@@ -182,6 +183,9 @@ def _weight(case: Case) -> str:
         return f"give {name} an initializer that is not 0, or {_guard(case)}"
     if case.value > 0:
         return f"keep {name} in range with a constraint, or {_guard(case)}"
+    writes = (d for d in case.trace.dumps if d.phase == "update" and d.node.variable)
+    if not any(write.node.variable == source.node.variable for write in writes):
+        return f"initialise or load {name} with a positive value, or use softplus of it"
     return f"keep {name} positive: use softplus of it, or a constraint with a floor of {{tiny}}"
 
 
@@ -226,7 +230,8 @@ def _precision(case: Case) -> str:
     if case.trail.unfit == "huge":
         return _overflow(failing)
     if ending in ("rounding", "cancellation"):
-        if math.isfinite(_accepts(case).high):
+        is_at_the_edge = abs(case.trail.exact or 0) < abs(case.operand) / 1e6
+        if math.isfinite(_accepts(case).high) or (is_at_the_edge and failing.op_type == "Sqrt"):
             return f"take off the rounding error with {_accepts(case).guard}"
         return (
             "subtract before you square or sum, as in mean(square(x - mean(x))), "
@@ -254,13 +259,12 @@ def _precision(case: Case) -> str:
 
 
 def _overflow(failing: Dump) -> str:
-    if failing.op_type == "Exp" and failing.dtype != "float16":
-        return "use the stable form of the formula: logsumexp, softmax, softplus or sigmoid"
-    return (
-        _in_float32(failing)
-        if failing.dtype == "float16"
-        else "add up logs in place of multiplying"
-    )
+    stable = "use the stable form of the formula: logsumexp, softmax, softplus or sigmoid"
+    if failing.op_type == "Exp":
+        return f"{stable}; or {_in_float32(failing)}" if failing.dtype == "float16" else stable
+    if failing.op_type in ("Prod", "Cumprod"):
+        return "add up logs in place of multiplying"
+    return _in_float32(failing)
 
 
 def _in_float32(dump: Dump) -> str:
@@ -291,7 +295,7 @@ def _range(case: Case) -> str:
 
 def _slope(case: Case) -> str:
     gradient = facts_of(case.failing.node.forward_op or "").gradient
-    return gradient[1] if gradient else _guard(case)
+    return gradient[1] if gradient else f"in the function that gives the gradient, {_guard(case)}"
 
 
 def _draw(case: Case) -> str:

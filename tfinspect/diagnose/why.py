@@ -51,7 +51,8 @@ class Case:
         if evidence and evidence.part == "class_weight" and name == "sample_weight":
             return evidence.part
         if evidence and evidence.part == name and evidence.value == self.value:
-            return words.in_columns(evidence)
+            is_one = self.is_unchanged or len(evidence.columns or ()) == 1
+            return words.in_columns(evidence) if is_one else name
         return name
 
     def last(self, *passes: str) -> Dump | None:
@@ -70,10 +71,11 @@ def of(case: Case) -> str:
             return story
         return f"{story}. Further back, {_ENDINGS[trail.ending](case)}"
     if trail.cause == "precision" and trail.unfit == "huge" and trail.ending != "wraparound":
-        dtype = case.failing.dtype
-        story = f"the result is too large for {dtype}, though float32 would hold it"
-        if dtype != "float16":
-            story = f"the result is too large for {dtype}, and has to be kept as a logarithm"
+        story = f"the result is too large for {case.failing.dtype}"
+        if case.failing.op_type in ("Exp", "Prod", "Cumprod"):
+            story += ", though its logarithm is not"
+        else:
+            story += ", though float32 would hold it"
         if trail.ending == "lost" or len(trail.hops) == 1:
             return story
         return f"{story}. Further back, {_ENDINGS[trail.ending](case)}"
@@ -104,6 +106,8 @@ def is_linear(dump: Dump) -> bool:
 def _named(dump: Dump) -> str:
     if is_linear(dump) and dump.layer and dump.phase == "forward":
         return f'layer "{dump.layer}"'
+    if dump.node.forward_op:
+        return f"{dump.op_type} in {op_of(dump)}{place_of(dump)}"
     return op_of(dump) + place_of(dump)
 
 
@@ -123,11 +127,8 @@ def _batch(case: Case) -> str:
 
 
 def _equal(case: Case) -> str:
-    difference = case.last("difference", "sum") or case.failing
-    for dump, hop in zip(case.dumps, case.trail.hops, strict=True):
-        if facts_of(dump.op_type).passes in ("difference", "sum") and hop.value == 0:
-            difference = dump
-            break
+    zeros = (d for d, hop in zip(case.dumps, case.trail.hops, strict=True) if hop.value == 0)
+    difference = next(zeros, case.failing)
     return (
         f"{_named(difference)} gives 0 because it subtracts equal values: "
         f"the data in {case.part} is constant or repeated there"
@@ -229,7 +230,7 @@ def _underflow(case: Case) -> str:
         story += f" for a logit {number(max(operands) - min(operands))} below the largest"
     elif operands:
         story += f" on {words.listed('', [number(operand) for operand in operands])}"
-    true = f"its true value, {number(exact)}," if exact else "its true value is above 0, but"
+    true = f"its true value, {number(exact)}," if exact else "its true value is not 0, but it"
     return f"{story}: {true} is too small for {source.dtype}"
 
 

@@ -23,6 +23,8 @@ def number(value: float) -> str:
         return "NaN"
     if math.isinf(value):
         return "+inf" if value > 0 else "-inf"
+    if 0 < abs(abs(value) - 1) < 1e-4:  # Just outside a range such as that of acos.
+        return f"{value:.8g}"
     return f"{value + 0.0:.4g}" if abs(value) >= 1e6 or value % 1 else str(int(value))
 
 

@@ -73,6 +73,8 @@ class Finding:
     @property
     def op_label(self) -> str | None:
         """The op as a verdict names it."""
+        if self.op_type == "IdentityN" and self.phase == "backward":
+            return "Custom gradient"
         op = self.op_type and spoken(self.op_type)
         return f"Gradient of {op}" if op and self.phase == "backward" else op
 

@@ -374,7 +374,6 @@ _SPOKEN = {
     "EagerPyFunc": "tf.py_function",
     "PyFunc": "tf.numpy_function",
     "PyFuncStateless": "tf.numpy_function",
-    "IdentityN": "tf.custom_gradient",
 }
 
 

@@ -1,6 +1,7 @@
 """A trail for each birth that can be an origin, and for each bad index."""
 
 import contextlib
+import itertools
 import math
 from dataclasses import replace
 
@@ -8,13 +9,15 @@ import numpy as np
 
 from tfinspect.record import Birth, Cause, Dump, Ending, Hop, IndexFault, Trace, Trail, as_real
 from tfinspect.record.ops import Accepts, facts_of
-from tfinspect.trail import rules, walk
+from tfinspect.trail import recompute, rules, walk
 from tfinspect.trail.rules import Lead
 from tfinspect.trail.terms import terms_of
 from tfinspect.trail.values import LostError, Spot, Values
 from tfinspect.trail.walk import Way
 
 _TRAILS_MOST = 16
+_NEAR = 16
+"""How many ops one formula is taken to span."""
 _MARKER = 1e4
 """A constant of this size that overflows float16 was chosen for float32."""
 _CAUSES: dict[Cause, tuple[Ending, ...]] = {
@@ -80,11 +83,11 @@ def _of_birth(trace: Trace, birth: Birth, values: Values) -> Trail:
         if born.dump.op_type.startswith("CTCLoss"):
             cause = "data"
         return Trail((_hop(born),), "lost", cause)
-    way = walk.follow(start, accepts, values)
+    way = walk.follow(start, born.dump, accepts, values)
     trail = _trail(way, born)
     if _has_no_slope(born.dump, birth) and start.spot.value in (0, accepts.low, accepts.high):
         return replace(trail, cause="slope")
-    if start.unfit == "huge" and _is_sound_if_wider(born.dump, way, values):
+    if start.unfit == "huge" and _is_sound_if_wider(born, way, values):
         return replace(trail, cause="precision")
     if trail.cause in (None, "range") and _has_no_slope(born.dump, birth):
         return replace(trail, cause="slope")
@@ -93,8 +96,9 @@ def _of_birth(trace: Trace, birth: Birth, values: Values) -> Trail:
 
 def _has_no_slope(dump: Dump, birth: Birth) -> bool:
     is_product = facts_of(dump.op_type).passes in ("product", "sum") and not birth.nan
-    forward = facts_of(dump.node.forward_op or "")
-    return bool(forward.gradient) and not birth.parents and not is_product
+    forward = dump.node.forward_op or ""
+    may_fail = forward == "IdentityN" or facts_of(forward).gradient is not None
+    return may_fail and not birth.parents and not is_product
 
 
 def _unfit_operand(born: Spot, birth: Birth, values: Values) -> tuple[Lead, Accepts]:
@@ -125,16 +129,19 @@ def _unfit_operand(born: Spot, birth: Birth, values: Values) -> tuple[Lead, Acce
     return earlier if isinstance(earlier, Lead) else Lead(born, "huge"), Accepts()
 
 
-def _is_sound_if_wider(dump: Dump, way: Way, values: Values) -> bool:
+def _is_sound_if_wider(born: Spot, way: Way, values: Values) -> bool:
     """Whether an overflow is the fault of the dtype or the formula, more than of the operand."""
-    size = abs(way.source.value)
+    dump, size = born.dump, abs(way.source.value)
     if way.ending in ("no_members", "no_elements") or (way.ending == "batch" and size > 1e9):
         return False
     if way.ending == "constant" and size >= _MARKER:
         return False
-    if dump.dtype == "float16" or dump.op_type in ("Prod", "Cumprod"):
+    if dump.op_type in ("Prod", "Cumprod") or (dump.op_type == "Exp" and _is_undone(dump, values)):
         return True
-    return dump.op_type == "Exp" and _is_undone(dump, values)
+    with contextlib.suppress(LostError):
+        if dump.dtype == "float16" and (exact := recompute.exactly(born, values, ops=1)):
+            return abs(exact) < float(np.finfo(np.float32).max)
+    return False
 
 
 def _is_undone(exponential: Dump, values: Values) -> bool:
@@ -143,16 +150,16 @@ def _is_undone(exponential: Dump, values: Values) -> bool:
     for dump in passed:
         for reader in values.readers(dump):
             facts = facts_of(reader.op_type)
-            divides = facts.passes == "quotient" and reader.input_indexes[-1] == dump.index
-            if reader.op_type in ("Log", "Log1p") or (divides and dump is not exponential):
+            if reader.phase == "backward":
+                continue
+            if reader.op_type in ("Log", "Log1p"):
                 return True
-            passes_on = facts.flow == "move" or facts.passes in (
-                "copy",
-                "sum",
-                "difference",
-                "product",
-            )
-            if passes_on and reader.phase != "backward" and len(passed) < 16:
+            if facts.passes == "quotient":
+                divisor = itertools.islice(values.ancestors(values.inputs(reader)[-1]), 1, _NEAR)
+                if any(earlier.op_type == "Exp" for earlier in divisor):
+                    return True
+            is_linear = facts.passes in ("copy", "sum", "difference", "product", "quotient")
+            if (facts.flow == "move" or is_linear) and len(passed) < _NEAR:
                 passed.append(reader)
     return False
 
@@ -179,7 +186,7 @@ def _of_index(trace: Trace, fault: IndexFault, values: Values) -> Trail | None:
         for element in np.argwhere(as_real(values.array(indices)) == fault.value)[:1]:
             spot = Spot(indices, tuple(element.tolist()), fault.value)
             start = Lead(spot, "low" if fault.value < 0 else "high")
-            way = walk.follow(start, Accepts(0, fault.bound - 1), values)
+            way = walk.follow(start, dump, Accepts(0, fault.bound - 1), values)
             return _trail(way, Spot(dump, (0,) * len(dump.shape), math.nan))
     return None
 

@@ -192,7 +192,8 @@ def _exact(spot: Spot, terms: Sequence[Term], unfit: Unfit) -> Lead | Ending:
     # Equal rows stay equal through a layer, but no single input decides what it gives.
     if unfit == "exact" and (passes == "weighted" or spot.dump.op_type == "BiasAdd"):
         return "unbounded"
-    return Lead(_varying(terms)[0].spot, unfit)
+    first = _varying(terms)[0]
+    return Lead(first.spot, unfit if first.value or first.spot.dump.dtype == "bool" else "zero")
 
 
 def _infinite(spot: Spot, terms: Sequence[Term], unfit: Unfit) -> Lead | Ending:

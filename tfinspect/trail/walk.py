@@ -41,7 +41,7 @@ class Way(NamedTuple):
         return [place for place, dump in dumps if facts_of(dump.op_type).passes in passes]
 
 
-def follow(start: Lead, accepts: Accepts, values: Values) -> Way:
+def follow(start: Lead, failing: Dump, accepts: Accepts, values: Values) -> Way:
     """`accepts` is what the failing op would have taken."""
     way = _walk(start, values)
     with contextlib.suppress(LostError):
@@ -52,7 +52,7 @@ def follow(start: Lead, accepts: Accepts, values: Values) -> Way:
         elif start.unfit == "masked":
             way = way._replace(ending="all_masked")
         elif start.unfit != "infinite":
-            way = _guarded(way, values) or _cancelled(way, values) or way
+            way = _guarded(way, failing, values) or _cancelled(way, values) or way
             way = _counted(way, values) or way
     return _described(way, values)
 
@@ -115,18 +115,24 @@ def _magnified(way: Way) -> Way | None:
         if place + 1 < len(way.leads) and way.leads[place + 1].unfit == "huge"
         if way.leads[place].unfit == "huge" and way.leads[place].spot.dump.phase == "forward"
     }
-    if way.ending not in ("batch", "unbounded") or sum(gain > 0 for gain in gains.values()) < 3:
+    if (
+        way.ending not in ("batch", "unbounded", "variable")
+        or sum(gain > 0 for gain in gains.values()) < 3
+    ):
         return None
     if sum(gains.values()) < math.log(max(abs(way.source.value), 1)):
         return None
     return way.ended_at(max(gains), "growth")
 
 
-def _guarded(way: Way, values: Values) -> Way | None:
+def _guarded(way: Way, failing: Dump, values: Values) -> Way | None:
     """The last sum or bound before the failing op has a constant that should keep 0 away."""
     for place in way.places_of(*_SUMS, "bound")[:1]:
         spot, unfit = way.leads[place]
         if unfit != "zero" or spot.dump.op_type not in ("Add", "AddV2", "Maximum"):
+            return None
+        # Rescaling adds an offset of 0, and a uniform draw its lower end. Neither is a guard.
+        if spot.dump.layer_path != failing.layer_path or way.ending == "draw":
             return None
         terms = terms_of(spot, values)
         guards = [term for term in terms if term.fixed and term.spot.dump.summary.size == 1]
@@ -173,7 +179,8 @@ def _counted(way: Way, values: Values) -> Way | None:
     if way.ending == "equal":
         is_alone = all(term.among == 1 for term in terms_of(way.leads[place].spot, values))
         return way.ended_at(place, "size") if is_alone else None
-    if any(later > place for later in way.places_of("power")):
+    earlier = [lead.spot.dump for lead in way.leads[place + 1 :]]
+    if any(map(_is_a_size, earlier)):
         return None  # It is a length.
     is_tested = any(later > place for later in way.places_of("test", "steps", "marks"))
     if is_tested and way.ending != "batch":
@@ -183,6 +190,11 @@ def _counted(way: Way, values: Values) -> Way | None:
     if way.ending == "batch" and (is_tested or (is_plain_sum and (summed % 1 == 0).all())):
         return way._replace(ending="no_count")
     return None
+
+
+def _is_a_size(dump: Dump) -> bool:
+    is_square = dump.op_type == "Mul" and len(set(dump.input_indexes)) == 1
+    return is_square or facts_of(dump.op_type).passes == "power"
 
 
 def _described(way: Way, values: Values) -> Way:

@@ -1,0 +1,198 @@
+"""The trail leads from the source to the origin, and only a swap of rows blames a sample."""
+
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+import tfinspect
+from tests.models import Apply, data, net, watched_fit, watched_predict
+
+log, total = tf.math.log, tf.reduce_sum
+
+
+def half(x):
+    return tf.cast(x, "float16")
+
+
+def origin_of(function, values, **options):
+    watched = tfinspect.watch(tf.function(lambda x: function(x), autograph=False), **options)
+    watched(tf.constant(values))
+    return watched.run.origin
+
+
+CAUSES = {
+    "a marker": (lambda x: log(tf.transpose(x) * 2), [[1.0, -9.0]], "data", "Placeholder", "-9"),
+    "a constant row": (
+        lambda x: x / (tf.reduce_max(x) - tf.reduce_min(x)),
+        [3.0, 3.0],
+        "data",
+        "Placeholder",
+        "equal values",
+    ),
+    "no events": (lambda x: 1 / total(tf.cast(x > 5, "float32")), [1.0], "empty", None, "counts"),
+    "no selection": (lambda x: tf.reduce_mean(x[x > 5]), [1.0], "empty", "Where", "is empty"),
+    "no members": (
+        lambda x: tf.square(tf.math.unsorted_segment_max(x, [0], 2)),
+        [1.0],
+        "empty",
+        "UnsortedSegmentMax",
+        "segment that is empty",
+    ),
+    "a lost epsilon": (lambda x: log(half(x) + 1e-8), [0.0], "constant", "Const", "float16"),
+    "underflow": (lambda x: log(total(tf.exp(-x))), [200.0, 300.0], "precision", "Exp", "underfl"),
+    "saturation": (lambda x: log(1 - tf.sigmoid(x)), [30.0], "precision", "Sigmoid", "exactly 1"),
+    "cancellation": (lambda x: log(tf.sqrt(x + 1e8) - 1e4), [1.0], "precision", "Sub", "cancels"),
+    "wrap-around": (
+        lambda x: log(tf.cast(tf.cast(x, "uint8") + 1, "float32")),
+        [255.0],
+        "precision",
+        "AddV2",
+        "from 256 to 0",
+    ),
+    "a hand-made softmax": (
+        lambda x: tf.exp(x) / total(tf.exp(x)),
+        [1.0, 100.0],
+        "precision",
+        "Placeholder",
+        "too large for float32",
+    ),
+    "beyond float32 too": (lambda x: tf.exp(half(x)), [200.0], "data", "Placeholder", "200"),
+    "a relu": (lambda x: log(tf.nn.relu(x)), [-2.0], "range", "Relu", "exactly 0 for -2"),
+    "a tanh": (lambda x: tf.sqrt(tf.tanh(x)), [-2.0], "range", "Tanh", "output of Tanh"),
+    "a draw": (
+        lambda x: x * log(tf.random.stateless_normal([64], [1, 2])),
+        [1.0],
+        "draw",
+        "StatelessRandomNormalV2",
+        "random draw",
+    ),
+    "a loop": (lambda x: log(tf.map_fn(tf.square, x)), [2.0, 0.0], "data", "Placeholder", "from x"),
+    "an op without a rule": (
+        lambda x: log(tf.linalg.det(x)),
+        [[1.0, 2.0], [2.0, 4.0]],
+        None,
+        "MatrixDeterminant",
+        "only as far as",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CAUSES)
+def test_the_trail_ends_where_the_value_became_unfit(name):
+    function, values, cause, source, words = CAUSES[name]
+    origin = origin_of(function, values)
+    assert origin.cause == cause
+    assert source in (None, origin.trail[0].op_type)
+    assert words in origin.why
+    assert f"\nWhy: {origin.why}\nFix: " in str(origin)
+    assert origin.trail[-1] is origin.dump
+    for earlier, later in zip(origin.trail, origin.trail[1:], strict=False):
+        assert earlier in later.inputs
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_elements_lead_to_the_planted_cell(seed):
+    rng = np.random.default_rng(seed)
+    moves = [
+        lambda h: tf.transpose(h),
+        lambda h: h[::-1],
+        lambda h: tf.reshape(h, h.shape[::-1]),
+        lambda h: tf.concat([tf.ones_like(h), h], 1),
+        lambda h: tf.gather(h, rng.permutation(h.shape[0])),
+        lambda h: tf.sqrt(h) * 3,
+    ]
+
+    def shuffled(x):
+        for move in rng.choice(moves, 5):
+            x = move(x)
+        return log(x)
+
+    x, cell = np.ones((3, 4), "float32"), (int(rng.integers(3)), int(rng.integers(4)))
+    x[cell] = 0
+    origin = origin_of(shuffled, x)
+    assert origin.elements[0] == cell
+    pairs = zip(origin.trail[:-1], origin.elements, strict=False)
+    assert all(dump.get_tensor()[element] == 0 for dump, element in pairs)
+
+
+def test_the_trail_needs_no_kept_values():
+    function, values, *_ = CAUSES["underflow"]
+    assert origin_of(function, values, memory=0).why == origin_of(function, values).why
+
+
+def test_a_saved_run_has_the_trail_of_whichever_origin_ignoring_gives(tmp_path):
+    x, _ = data()
+    x[5] = 0
+    hide = Apply(lambda h: tf.where(h > 0, h, -np.inf), name="hide")
+    run = watched_predict(net(hide, Apply(tf.nn.softmax)), x)
+    run.save(tmp_path / "run.tfinspect")
+    loaded = tfinspect.load(tmp_path / "run.tfinspect")
+    for ignored, last in (((), "SelectV2"), ("hide", "Softmax")):
+        loaded.ignored = ignored
+        trail = [dump.op_type for dump in loaded.origin.trail]
+        assert (loaded.origin.cause, trail[0], trail[-1]) == ("empty", "Placeholder", last)
+
+
+def test_a_run_from_before_trails_has_no_cause():
+    origin = tfinspect.load(Path(__file__).parents[1] / "record/version_1.tfinspect").origin
+    assert (origin.cause, origin.why, origin.trail) == (None, "", (origin.dump,))
+
+
+def test_no_sample_is_blamed_for_a_dropout_mask():
+    unit = Apply(lambda h: h / total(h, -1, keepdims=True))
+    origin = watched_fit(net(layers.Dropout(0.8, seed=1), unit), *data()).origin
+    assert (origin.cause, origin.samples, origin.columns) == ("draw", None, None)
+    assert origin.rows
+
+
+def test_a_sample_is_blamed_in_a_batch_of_one():
+    x, y = data(8)
+    x[3, 1] = 0
+    origin = watched_fit(net(Apply(log)), x, y, batch_size=1).origin
+    assert (origin.samples, origin.columns) == ((3,), (1,))
+
+
+def test_an_offset_of_0_is_no_epsilon_and_an_image_has_channels():
+    x = np.ones((8, 2, 2, 3), "float32")
+    x[5, 1, 0, 2] = 0
+    model = keras.Sequential([keras.Input((2, 2, 3)), layers.Rescaling(1 / 255), Apply(log)])
+    origin = watched_predict(model, x).origin
+    assert origin.cause == "data"
+    assert "channel 2 of x" in origin.why
+
+
+def test_class_weight_goes_by_its_name():
+    x, _ = data()
+    y = (np.arange(32) == 9).astype("float32")
+    origin = watched_fit(net(), x, y, class_weight={0: 1.0, 1: np.inf}).origin
+    assert "in class_weight" in origin.message
+    assert "sample_weight" not in str(origin)
+
+
+def test_python_functions_and_custom_gradients_go_by_their_names():
+    @tf.custom_gradient
+    def steep(h):
+        return h, lambda gradient: gradient / tf.nn.relu(h)
+
+    origin = watched_fit(net(layers.Dense(4), Apply(steep)), *data()).origin
+    assert origin.cause == "slope"
+    assert "\nCustom gradient in layer" in str(origin)
+    assert "IdentityN" not in str(origin)
+    origin = origin_of(lambda x: tf.py_function(log, [x], "float32"), [0.0])
+    assert origin.cause is None
+    assert "\ntf.py_function" in str(origin)
+    assert "PyFunc" not in str(origin)
+
+
+def test_a_label_without_an_alignment_is_no_overflow():
+    def ctc(logits):
+        labels = tf.sparse.from_dense([[1, 1]])
+        return tf.compat.v1.nn.ctc_loss(labels, logits, [2])
+
+    origin = origin_of(ctc, np.zeros((2, 1, 3), "float32"))
+    assert origin.cause == "data"
+    assert "no alignment" in origin.message
