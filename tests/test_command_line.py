@@ -47,8 +47,8 @@ def test_a_fault_gives_status_1_and_a_run_that_can_be_printed(python):
     assert "train.py" in shown.stdout
 
 
-def test_a_healthy_script_gives_status_0(python):
-    done = python("-m", "tfinspect", "src/train.py", "1", "0", script=TRAIN)
+def test_a_healthy_script_that_chooses_keras_2_gives_status_0(python):
+    done = python("-m", "tfinspect", "src/train.py", "1", "1", script=TRAIN)
     assert (done.returncode, done.stdout) == (0, "")
     assert "No errors" in done.stderr
 

@@ -90,8 +90,6 @@ def require_keras_3_on_tensorflow() -> None:
 
     if int(keras.__version__.split(".")[0]) < 3:
         raise RuntimeError(f"tfinspect needs Keras 3, but this is Keras {keras.__version__}.")
-    if os.environ.get("TF_USE_LEGACY_KERAS", "").lower() in ("1", "true"):
-        raise RuntimeError("tfinspect needs Keras 3, but TF_USE_LEGACY_KERAS selects Keras 2.")
     if (backend := keras.backend.backend()) != "tensorflow":
         raise RuntimeError(
             f"tfinspect watches Keras on TensorFlow only, but the backend is {backend!r}. "

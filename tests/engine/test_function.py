@@ -126,8 +126,3 @@ def test_as_a_method_under_a_tape_and_after_it_is_gone():
     del scaler
     gc.collect()
     assert (run.origin.rows, run.steps[0].dumps[0].node_name) == ((1,), "x")
-
-
-def test_a_plain_function_is_refused():
-    with pytest.raises(TypeError, match=r"needs a tf\.function"):
-        tfinspect.watch(lambda x: x)

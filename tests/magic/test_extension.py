@@ -151,10 +151,10 @@ def test_a_syntax_error_runs_nothing_and_names_its_line(kernel):
 
 @pytest.mark.parametrize("line", ["%tfinspect ran = True", "%tfinspect --on"])
 def test_a_keras_that_cannot_be_watched_is_refused_with_the_reason(kernel, line):
-    kernel.run("import os; os.environ['TF_USE_LEGACY_KERAS'] = '1'")
+    kernel.run("import keras; own = keras.backend.backend; keras.backend.backend = lambda: 'jax'")
     shown = kernel.attempt(line)
-    kernel.run("del os.environ['TF_USE_LEGACY_KERAS']")
-    assert "UsageError: tfinspect needs Keras 3" in shown.text
+    kernel.run("keras.backend.backend = own")
+    assert "UsageError: tfinspect watches Keras on TensorFlow only" in shown.text
     assert kernel.evaluate("'ran' in globals()") is False
 
 

@@ -26,6 +26,11 @@ def what_happened(trace: Trace, birth: Birth) -> str:
         return f"The batch arrives with {number(birth.result)} in {where}{rows and ','}{rows}."
     if birth.source == "variable":
         return _bad_variable(birth, dump)
+    if birth.source == "constant" and dump.step.owner.mode == "eager":
+        return (
+            f"It passes on {number(birth.result)}{rows}, which no TensorFlow op of this step made: "
+            "it is a constant, or came from NumPy or other code outside the ops."
+        )
     if birth.source == "constant":
         return f"It passes on a constant {number(birth.result)}{rows}."
     if "Collective" in dump.op_type and not any(d.summary.non_finite for d in dump.inputs):

@@ -37,10 +37,7 @@ def watched(calls: Sequence[Call]) -> str:
             steps[key] += call.step_count + call.folded_steps
             times[key] += 1 + call.folded_calls
     if not steps:
-        return (
-            "Nothing was watched: no step of a Keras fit, evaluate or predict, "
-            "or of a watched function, has run."
-        )
+        return "Nothing was watched: no step of a Keras model or of a watched function has run."
     parts = [
         f'{kind} of "{model}" ('
         + f"{times[kind, model, mode]} calls, " * (times[kind, model, mode] > 1)

@@ -38,7 +38,7 @@ def capture(
     memory: int = DEFAULT_MEMORY,
     save_to: str | os.PathLike[str] | None = None,
 ) -> "Session":
-    """Watch every Keras call in a `with` block, which gives the `Run`.
+    """Watch the Keras calls, custom steps and eager code in a `with` block. Gives the `Run`.
 
     Args:
         ignore: Layers whose infinities are intended: names, paths, globs or `Layer` objects.
@@ -67,7 +67,7 @@ def watch(
     memory: int = DEFAULT_MEMORY,
     save_to: str | os.PathLike[str] | None = None,
 ) -> "Watched":
-    """Wrap a `tf.function` so that each call is one watched step. `.run` is its `Run`.
+    """Wrap a function or a model so that each call is one watched step. `.run` is its `Run`.
 
     The options are those of `capture`. Nothing stops the loop, since that is the caller's.
     """

@@ -15,6 +15,7 @@ from tfinspect.entry import patches
 from tfinspect.entry.keras_call import KerasCall, refuse_tpu
 from tfinspect.monitor.recording import Recording
 from tfinspect.options import DEFAULT_MEMORY, OnError, Options, require_keras_3_on_tensorflow
+from tfinspect.private import keras_private
 from tfinspect.record import CallKind
 from tfinspect.run import Run
 
@@ -22,7 +23,7 @@ from tfinspect.run import Run
 atexit.register(patches.clear_abandoned)
 
 
-class Callback(keras.callbacks.Callback):  # type: ignore[misc]
+class Callback(keras_private.FitsKeras2, keras.callbacks.Callback):  # type: ignore[misc]
     """A Keras callback that watches the calls it is passed to. The options are `capture`'s.
 
     It never sees the arrays of a call, so its findings have `rows` but no `samples`.
@@ -60,9 +61,9 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         return own | {"_open": [], "_model": None}
 
     def set_model(self, model: Any) -> None:
-        if not isinstance(model, keras.Model):
+        if not keras_private.is_model(model):
             kind = f"{type(model).__module__}.{type(model).__name__}"
-            raise RuntimeError(f"tfinspect needs a Keras 3 model, but this is a {kind}.")
+            raise RuntimeError(f"tfinspect needs a Keras model, but this is a {kind}.")
         refuse_tpu(model)
         super().set_model(model)
 

@@ -1,45 +1,30 @@
-"""Watch any `tf.function`, so that custom training loops work too."""
+"""Watch one function or model, wherever it is called."""
 
 import functools
-import inspect
-import sys
-import threading
 import weakref
-from collections.abc import Callable
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import tensorflow as tf
 
+from tfinspect.entry import session
 from tfinspect.entry.keras_call import refuse_tpu
-from tfinspect.entry.watched_call import WatchedCall
-from tfinspect.execute import batch, router
-from tfinspect.execute.eager import Eager
-from tfinspect.execute.job import Execution, NotWatchableError, Single
-from tfinspect.execute.router import Router
+from tfinspect.entry.loop import Loop
 from tfinspect.monitor.recording import Recording
 from tfinspect.options import Options
-from tfinspect.private import tf_private
+from tfinspect.private import keras_private
 from tfinspect.run import Run
-
-_INSIDE = (
-    "A watched function ran unwatched inside a tape, a replica or another function. "
-    "Watch the outermost function."
-)
 
 
 class Watched:
-    """Call it as you would the function. Each call is one step of `run`."""
+    """Call it as you would the function or the model. Each call is one step of `run`."""
 
     def __init__(self, function: Any, options: Options) -> None:
-        if not isinstance(function, tf.types.experimental.PolymorphicFunction):
-            raise TypeError(
-                f"tfinspect.watch needs a tf.function, not {function!r}. "
-                "Wrap it first: tfinspect.watch(tf.function(step))."
-            )
+        if not callable(function):
+            raise TypeError(f"tfinspect.watch needs a function or a model, not {function!r}.")
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, options
-        self._loop: _Loop | None = None
+        self._loop: Loop | None = None
         self._bound: weakref.WeakKeyDictionary[Any, Watched] = weakref.WeakKeyDictionary()
 
     @property
@@ -50,91 +35,55 @@ class Watched:
     def _recording(self) -> Recording:
         return Recording(self._options)
 
-    def __get__(self, instance: Any, owner: type | None = None) -> "Watched":
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """As a decorator on a method, it watches each instance by itself."""
-        if instance is None:
+        function = self._function
+        if instance is None or not hasattr(function, "__get__"):
             return self
+        # A bound `tf.function` holds its instance weakly, and a bound method does not.
+        is_compiled = isinstance(function, tf.types.experimental.PolymorphicFunction)
         if instance not in self._bound:
-            self._bound[instance] = Watched(self._function.__get__(instance, owner), self._options)
-        return self._bound[instance]
+            own = function.__get__(instance, owner) if is_compiled else function
+            self._bound[instance] = Watched(own, self._options)
+        return self._bound[instance] if is_compiled else MethodType(self._bound[instance], instance)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.__dict__.get("_function"), name)
+        function = self.__dict__.get("_function")
+        if name in session.METHODS and keras_private.is_model(function):
+            return functools.partial(self._keras_call, name)
+        return getattr(function, name)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def _keras_call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        plain = partial(self._function, *args, **kwargs)
+        watcher = _IntoRecording(self._recording)
+        watcher.switch_on()
+        try:
+            return getattr(self._function, name)(*args, **kwargs)
+        finally:
+            watcher.switch_off()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        function = self._function
+        plain = functools.partial(function, *args, **kwargs)
+        if keras_private.are_symbolic((args, kwargs)):
+            return plain()
         if self._loop is None:
             refuse_tpu(None)
-            self._loop = _Loop(
-                self._recording, getattr(self._function, "__name__", "function"), self
-            )
-        return self._loop.run(partial(self._execution, self._loop, args, kwargs), plain)
-
-    def _execution(self, loop: "_Loop", args: Any, kwargs: dict[str, Any]) -> Execution:
-        function = self._function
-        in_replica = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
-        if in_replica or tf_private.tape_is_recording():
-            raise NotWatchableError(_INSIDE)
-        if not tf.config.functions_run_eagerly():
-            args, kwargs = batch.as_tensors((args, kwargs))
-        data, parts = (*args, kwargs) if kwargs else args, self._parts(args, kwargs)
-        if tf.config.functions_run_eagerly():
-            return Eager(loop.eager, partial(function, *args, **kwargs), data, parts)
-        concrete = router.trace(function, args, kwargs)
-        return Single(Router(function, "function", None).job(concrete, args, kwargs, data, parts))
-
-    @functools.cached_property
-    def _parameters(self) -> list[str]:
-        parameters = inspect.signature(self._function).parameters.values()
-        return [
-            p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
-        ]
-
-    def _parts(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-        names = self._parameters
-        return {
-            names[i] if i < len(names) else f"args[{i}]": a for i, a in enumerate(args)
-        } | kwargs
+            if keras_private.is_model(function):
+                self._loop = Loop(self._recording, "predict", function.name, self)
+            else:
+                name = getattr(function, "__name__", "function")
+                self._loop = Loop(self._recording, "function", name, self)
+        return self._loop.call_function(function, args, kwargs, plain)
 
 
-class _Loop(WatchedCall):
-    """The call that a watched function's steps make up. It ends when the function is dropped."""
+class _IntoRecording(session.Watcher):
+    """For the `fit`, `evaluate` and `predict` of a watched model."""
 
-    def __init__(self, recording: Recording, name: str, function: Watched) -> None:
-        super().__init__(recording, "function", name)
-        self._function = weakref.ref(function)
-        self._turn = threading.Lock()
+    def __init__(self, recording: Recording) -> None:
+        super().__init__()
+        self._recording = recording
 
-    def run(self, watched: Callable[[], Execution], plain: Callable[[], Any]) -> Any:
-        __tracebackhide__ = True
-        if not tf.executing_eagerly():
-            self.recording.note_gap(self.call, _INSIDE)
-            return plain()
-        with self._turn:
-            is_busy = self.running
-            if not is_busy:
-                self._frame, self.thread, self._first_row = (
-                    sys._getframe(),
-                    threading.get_ident(),
-                    0,
-                )
-        if is_busy:
-            self.recording.note_gap(self.call, "Calls that overlapped another ran unwatched.")
-            return plain()
-        try:
-            self.recording.update(self.call, raised=None)
-            return self.step(watched, plain)
-        finally:
-            self._frame = None
-            if self.recording.has_news:
-                self.recording.report()
-
-    def _catch_up(self) -> None:
-        self._interrupted = False
-        if self._function() is None:
-            self.close()
-        else:
-            self._check_at_rest()
-        if self.recording.has_news:
-            self.recording.report()
+    def recording(self, on_batch: bool) -> Recording:
+        return self._recording

@@ -14,6 +14,7 @@ from tfinspect.entry.rescan import Rescan
 from tfinspect.entry.watched_call import IN_A_ROW_MOST, WatchedCall
 from tfinspect.errors import NumericError
 from tfinspect.execute import variables
+from tfinspect.execute.keras_2_steps import Keras2Steps
 from tfinspect.execute.keras_steps import KerasSteps
 from tfinspect.execute.variables import Variables
 from tfinspect.monitor.monitor import Monitor, Plan, Report
@@ -41,7 +42,7 @@ class KerasCall(WatchedCall):
         self.model, self.on_batch, self.fit = weakref.ref(model), on_batch, fit
         self._validation: KerasCall | None = None
         self._validation_data: Data | None = None
-        self._steps: KerasSteps | None = None
+        self._steps: KerasSteps | Keras2Steps | None = None
         self._callbacks_wait = False
         self._last_logs: Any = None
         nested = fit is None and patches.innermost() is not None
@@ -51,6 +52,9 @@ class KerasCall(WatchedCall):
     def active(self) -> bool:
         return self.running or (self.on_batch and not self.closed)
 
+    def subject(self) -> keras.Model | None:
+        return self.model()
+
     def attach(self, frame: FrameType, data: Data | None, held_out: Data | None = None) -> None:
         """Stand in for the model's step function on this thread, until `frame` returns."""
         self._frame, self._first_row, self.thread = frame, 0, threading.get_ident()
@@ -59,7 +63,9 @@ class KerasCall(WatchedCall):
             self._epoch, self._data = self.fit._epoch, self.fit._validation_data
         with self.guard:
             patches.attach(self)
-            if self._data is not None and not self.on_batch:
+            keras_private.look_up_test_function_again(frame, self.model())
+            is_scannable = not keras_private.is_keras_2(self.model())
+            if self._data is not None and not self.on_batch and is_scannable:
                 rescan = Rescan(self.model(), self._data, self.recording.run)
                 self.recording.store.note_rescan(self.call, rescan)
 
@@ -95,7 +101,8 @@ class KerasCall(WatchedCall):
             with self.guard:
                 if self._steps is None or self._steps.function is not function:
                     model, eager = self.model(), lambda: self.eager
-                    self._steps = KerasSteps(model, function, self.call.kind, eager)
+                    steps = Keras2Steps if keras_private.is_keras_2(model) else KerasSteps
+                    self._steps = steps(model, function, self.call.kind, eager)
                 if self._first_row == 0 and self.call.kind == "fit" and not self.on_batch:
                     self._begin_epoch(caller)
                 turns = self._steps.turns(source, from_dataset=not self.on_batch)
@@ -118,18 +125,18 @@ class KerasCall(WatchedCall):
         inherited = self.fit.monitor.variables.values() if self.fit else ()
         model = self.model
         known = Variables(inherited, lambda: variables.of_model(model()))
-        optimizer = getattr(model(), "optimizer", None)
+        optimizer: Any = getattr(model(), "optimizer", None)
         optimizer = getattr(optimizer, "inner_optimizer", optimizer)
-        if self.call.kind != "fit" or not isinstance(optimizer, keras.Optimizer):
+        if self.call.kind != "fit" or not isinstance(optimizer, keras_private.classes().optimizer):
             return Monitor(plan, known)
         try:
-            rate = float(keras.ops.convert_to_numpy(optimizer.learning_rate))
+            rate = float(tf.convert_to_tensor(optimizer.learning_rate))
         except Exception:  # A custom step may not use the optimizer at all.
             guard.logger.info("The learning rate cannot be read.", exc_info=True)
             rate = None
         self.recording.update(self.call, optimizer=type(optimizer).__name__, learning_rate=rate)
         at_once = plan.reads_at_once or self._callbacks_wait
-        steps_before = int(keras.ops.convert_to_numpy(optimizer.iterations))
+        steps_before = int(tf.convert_to_tensor(optimizer.iterations))
         return Monitor(plan._replace(reads_at_once=at_once, steps_before=steps_before), known)
 
     def end_epoch(self) -> None:

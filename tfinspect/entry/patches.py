@@ -12,11 +12,15 @@ from types import FrameType
 from typing import Any, Protocol
 
 import keras
+import wrapt
 
 from tfinspect.private import keras_private
 from tfinspect.record import Call, CallKind
 
 _MISSING = object()
+
+Wrappers = Mapping[tuple[type, str], Callable[[Any], Any]]
+"""For a class and an attribute's name, what makes the replacement from the original."""
 
 
 class Attachable(Protocol):
@@ -37,37 +41,44 @@ class Attachable(Protocol):
 
 
 class ClassPatch:
-    """Attributes of `keras.Model` that are replaced while anybody needs them."""
+    """Attributes of classes that are replaced while anybody needs them."""
 
-    def __init__(self, replacements: Callable[[], Mapping[str, Any]]) -> None:
+    def __init__(self, wrappers: Callable[[], Wrappers]) -> None:
         self.users: list[Any] = []
-        self._replacements = replacements
-        self._hidden: dict[str, Any] = {}
+        self._wrappers = wrappers
+        self._hidden: dict[tuple[type, str], Any] = {}
         self._lock = threading.RLock()
+        wrapt.register_post_import_hook(lambda module: self._apply(), "tf_keras")
 
     def add(self, user: Any, first: bool = False) -> None:
         with self._lock:
-            if not self._hidden:
-                replacements = self._replacements()
-                self._hidden = {
-                    name: vars(keras.Model).get(name, _MISSING) for name in replacements
-                }
-                for name, replacement in replacements.items():
-                    setattr(keras.Model, name, replacement)
             others = [other for other in self.users if other is not user]
             self.users = [user, *others] if first else [*others, user]
+            self._apply()
+
+    def _apply(self) -> None:
+        with self._lock:
+            for (owner, name), wrap in self._wrappers().items() if self.users else ():
+                if (owner, name) not in self._hidden:
+                    self._hidden[owner, name] = vars(owner).get(name, _MISSING)
+                    setattr(owner, name, wrap(getattr(owner, name, None)))
 
     def remove(self, user: Any) -> None:
         with self._lock:
             self.users = [other for other in self.users if other is not user]
             if self.users:
                 return
-            for name, before in self._hidden.items():
+            for (owner, name), before in self._hidden.items():
                 if before is not _MISSING:
-                    setattr(keras.Model, name, before)
-                elif name in vars(keras.Model):
-                    delattr(keras.Model, name)
+                    setattr(owner, name, before)
+                elif name in vars(owner):
+                    delattr(owner, name)
             self._hidden = {}
+
+    def user_of_this_thread(self) -> Any:
+        """The latest that was added on this thread, or else the latest of all."""
+        own = [user for user in self.users if user.thread == threading.get_ident()]
+        return next(reversed(own or self.users), None)
 
 
 class _StandIn:
@@ -78,10 +89,12 @@ class _StandIn:
 
     def __call__(self, source: Any) -> Any:
         __tracebackhide__ = True
-        return self._call.run_function(self.function, source, sys._getframe(1))
+        return self._call.run_function(
+            self.function, source, keras_private.call_frame(sys._getframe(1))
+        )
 
 
-def _step_function(kind: CallKind) -> property:
+def _step_function(kind: CallKind, original: object) -> property:
     name = f"{keras_private.NAMES[kind]}_function"
 
     def get(model: keras.Model) -> Any:
@@ -97,9 +110,10 @@ def _step_function(kind: CallKind) -> property:
     return property(get, put)
 
 
-def _after(prepare: Callable[[Attachable], None], name: str) -> Callable[..., Any]:
-    """A method of `keras.Model` that first lets an attached fit prepare for it."""
-    method = getattr(keras.Model, name)
+def _after(
+    prepare: Callable[[Attachable], None], name: str, method: Callable[..., Any]
+) -> Callable[..., Any]:
+    """A method of a model that first lets an attached fit prepare for it."""
 
     @functools.wraps(method)
     def prepared(model: keras.Model, *args: Any, **kwargs: Any) -> Any:
@@ -113,15 +127,21 @@ def _after(prepare: Callable[[Attachable], None], name: str) -> Callable[..., An
     return prepared
 
 
-def _replacements() -> dict[str, Any]:
-    functions = {f"{name}_function": _step_function(k) for k, name in keras_private.NAMES.items()}
-    last = keras_private.AFTER_LAST_BATCH
-    # A finite loss can hide ruined weights, so they are checked before they are saved.
-    saves = {name: _after(lambda fit: fit.check(), name) for name in ("save", "save_weights")}
-    return {**functions, **saves, last: _after(lambda fit: fit.end_epoch(), last)}
+def _wrappers() -> Wrappers:
+    wrappers: dict[tuple[type, str], Callable[[Any], Any]] = {}
+    for model in keras_private.classes().model:
+        for kind, name in keras_private.NAMES.items():
+            wrappers[model, f"{name}_function"] = functools.partial(_step_function, kind)
+        # A finite loss can hide ruined weights, so they are checked before they are saved.
+        for name in ("save", "save_weights"):
+            wrappers[model, name] = functools.partial(_after, lambda fit: fit.check(), name)
+        last = keras_private.after_last_batch(model)
+        getattr(model, last)  # If it is gone, that must show now, under the guard.
+        wrappers[model, last] = functools.partial(_after, lambda fit: fit.end_epoch(), last)
+    return wrappers
 
 
-_attached = ClassPatch(_replacements)
+_attached = ClassPatch(_wrappers)
 attach: Callable[[Attachable], None] = _attached.add
 detach: Callable[[Attachable], None] = _attached.remove
 
@@ -132,6 +152,10 @@ def innermost(model: keras.Model | None = None, kind: CallKind | None = None) ->
     calls = (call for call in reversed(_attached.users) if call.thread == thread)
     calls = (call for call in calls if kind in (None, call.call.kind))
     return next((call for call in calls if model is None or call.model() is model), None)
+
+
+def is_attached_on(thread: int) -> bool:
+    return any(call.thread == thread for call in _attached.users)
 
 
 def clear_abandoned() -> None:

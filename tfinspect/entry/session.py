@@ -1,11 +1,11 @@
-"""Watch every Keras call in a block."""
+"""Watch all that runs in a block."""
 
 import functools
 import inspect
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from types import TracebackType
 from typing import Any
@@ -13,8 +13,9 @@ from typing import Any
 import keras
 
 from tfinspect import guard
-from tfinspect.entry import patches
+from tfinspect.entry import loop, own_code, patches
 from tfinspect.entry.keras_call import KerasCall, refuse_tpu
+from tfinspect.entry.loop import Loop
 from tfinspect.entry.watched_call import WatchedCall
 from tfinspect.execute.batch import KERAS_PARTS, keras_parts
 from tfinspect.monitor.recording import Recording
@@ -24,7 +25,7 @@ from tfinspect.record import CallKind
 from tfinspect.run import Run
 from tfinspect.samples.tables import Data
 
-_METHODS: dict[str, CallKind] = {
+METHODS: dict[str, CallKind] = {
     "fit": "fit",
     "evaluate": "evaluate",
     "predict": "predict",
@@ -35,12 +36,15 @@ _METHODS: dict[str, CallKind] = {
 
 
 class Watcher:
-    """Gets the Keras calls of its own thread, and those of threads that have no watcher."""
+    """Gets the calls of its own thread, and those of threads that have no watcher."""
+
+    own_code_patches: tuple[patches.ClassPatch, ...] = ()
+    """What it watches beside Keras's `fit`, `evaluate` and `predict`."""
 
     def __init__(self) -> None:
         self.thread = threading.get_ident()
-        self.loops: dict[tuple[int, CallKind, threading.Thread], KerasCall] = {}
-        """The `..._on_batch` calls of one model on one thread are the steps of one call."""
+        self.loops: dict[tuple[int, Hashable, threading.Thread], KerasCall | Loop] = {}
+        """The calls of one function or model on one thread are the steps of one call."""
         self._lock = threading.RLock()
 
     def recording(self, on_batch: bool) -> Recording:
@@ -49,27 +53,34 @@ class Watcher:
 
     def switch_on(self, outermost: bool = False) -> None:
         self.thread = threading.get_ident()
-        _watchers.add(self, first=outermost)
+        for patch in (_watchers, *self.own_code_patches):
+            patch.add(self, first=outermost)
 
     def switch_off(self) -> None:
-        _watchers.remove(self)
+        self._stop_getting_calls()
         self.end_loops()
+
+    def _stop_getting_calls(self) -> None:
+        for patch in (_watchers, *self.own_code_patches):
+            patch.remove(self)
 
     def call_for(self, model: keras.Model, kind: CallKind, on_batch: bool) -> KerasCall:
         if not on_batch:
             return KerasCall(self._recording_for(on_batch), model, kind)
-        key = id(model), kind, threading.current_thread()
+        new = partial(KerasCall, model=model, kind=kind, on_batch=True)
+        call: KerasCall = self.loop_for(model, (kind, "on batch"), new)
+        return call
+
+    def loop_for(self, subject: Any, kind: Hashable, new: Callable[[Recording], Any]) -> Any:
+        """The open call that has such steps of that subject on this thread, or else a new one."""
+        key = id(subject), kind, threading.current_thread()
         with self._lock:
-            if (
-                key not in self.loops
-                or self.loops[key].model() is not model
-                or self.loops[key].closed
-            ):
-                self._close(
-                    [k for k, c in self.loops.items() if not (c.model() and k[2].is_alive())]
-                )
-                self.loops[key] = KerasCall(self._recording_for(on_batch), model, kind, on_batch)
-            return self.loops[key]
+            call = self.loops.get(key)
+            if call is None or call.subject() is not subject or call.closed:
+                loops = self.loops.items()
+                self._close([k for k, c in loops if c.subject() is None or not k[2].is_alive()])
+                call = self.loops[key] = new(self._recording_for(on_batch=True))
+            return call
 
     def _recording_for(self, on_batch: bool) -> Recording:
         """A call that is made inside another, as from a callback, belongs to that one's run."""
@@ -96,6 +107,8 @@ class Watcher:
 class Session(Watcher):
     """A `with` block, all of whose calls make one run."""
 
+    own_code_patches = (own_code.functions, own_code.eager_code)
+
     def __init__(self, options: Options, quiet: bool = False) -> None:
         super().__init__()
         self._options, self._quiet = options, quiet
@@ -106,6 +119,7 @@ class Session(Watcher):
     def __enter__(self) -> Run:
         self._recording = Recording(self._options, self._quiet)
         self._began = time.monotonic()
+        loop.end_tape_step()
         self.switch_on()
         return self._recording.run
 
@@ -115,11 +129,11 @@ class Session(Watcher):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        _watchers.remove(self)
+        self._stop_getting_calls()
         loops = [call for call in self.loops.values() if not (call.running or call.closed)]
         for call in loops:
             call.close()
-        # The last steps of a `train_on_batch` loop are checked only now.
+        # The last steps of a loop are checked only now.
         late = self._recording.error(loops[-1].call) if loops and error is None else None
         self.end_loops()
         self._recording.finish()
@@ -128,19 +142,20 @@ class Session(Watcher):
         is_empty = not self._recording.run.calls and WatchedCall.last_step_at < self._began
         if is_empty and error is None and not self._quiet:
             guard.warn(
-                "tfinspect.capture watched nothing: no Keras fit, evaluate or predict ran in it. "
-                "For a custom loop, wrap its tf.function in tfinspect.watch."
+                "tfinspect.capture watched nothing: no Keras model or GradientTape ran in it. "
+                "Wrap any other function in tfinspect.watch."
             )
 
 
 def _watched(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-    kind, on_batch = _METHODS[name], name.endswith("_on_batch")
+    kind, on_batch = METHODS[name], name.endswith("_on_batch")
     parameters = list(inspect.signature(method).parameters)[1:]
 
     @functools.wraps(method)
     def watched(model: keras.Model, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         refuse_tpu(model)
+        loop.end_tape_step()
         given = dict(zip(parameters, args, strict=False)) | kwargs
         call = guard.optional(partial(_call_for, model, kind, on_batch, given), None)
         if call is None:
@@ -160,7 +175,11 @@ def _watched(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _watchers = patches.ClassPatch(
-    lambda: {name: _watched(name, getattr(keras.Model, name)) for name in _METHODS}
+    lambda: {
+        (model, name): partial(_watched, name)
+        for model in keras_private.classes().model
+        for name in METHODS
+    }
 )
 
 
@@ -171,9 +190,7 @@ def _call_for(
     if given.get(keras_private.VALIDATION_FLAG):
         fit: KerasCall | None = patches.innermost(model, "fit")
         return fit.validation() if fit else None
-    watchers = _watchers.users
-    own = [watcher for watcher in watchers if watcher.thread == threading.get_ident()]
-    watcher: Watcher | None = next(reversed(own or watchers), None)
+    watcher: Watcher | None = _watchers.user_of_this_thread()
     return watcher.call_for(model, kind, on_batch) if watcher else None
 
 

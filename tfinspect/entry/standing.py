@@ -6,7 +6,7 @@ from dataclasses import replace
 import keras
 
 from tfinspect import history
-from tfinspect.entry import patches
+from tfinspect.entry import own_code, patches
 from tfinspect.entry.keras_call import KerasCall
 from tfinspect.entry.session import Watcher
 from tfinspect.monitor.recording import Recording
@@ -16,7 +16,9 @@ from tfinspect.run import Run
 
 
 class Standing(Watcher):
-    """Makes a run of each call, for as long as it is on."""
+    """Makes a run of each call, for as long as it is on. It leaves eager code alone."""
+
+    own_code_patches = (own_code.functions,)
 
     def __init__(self, options: Options) -> None:
         super().__init__()

@@ -97,6 +97,32 @@ class WatchedCall:
         """The result goes into `results`, where it is safe from a fault that comes after it."""
         __tracebackhide__ = True
         monitor = self.monitor
+        if (prepared := self._prepare(watched, steps)) is None:
+            return
+        execution, with_shares = prepared
+        try:
+            results.append(execution.run(with_shares))
+        except tf.errors.InvalidArgumentError:
+            with self.guard:
+                self._enter(monitor.after(raised=True))
+            raise
+        except tf.errors.OutOfRangeError:  # The step's own iterator has ended, so it was no step.
+            with self.guard:
+                monitor.abandon()
+                self._take(monitor.check())
+            raise
+        except tf.errors.ResourceExhaustedError:
+            self.recording.store.shelf.leave_accelerator()
+            if not monitor.retreat():
+                raise
+            guard.logger.warning("A snapshot did not fit on the device.", exc_info=True)
+            self._run(watched, steps, results)
+
+    def _prepare(
+        self, watched: Callable[[], Execution], steps: int
+    ) -> tuple[Execution, bool] | None:
+        """The execution that may now run, and whether it should tap its shares of the metrics."""
+        monitor = self.monitor
         # What others write cannot be applied again, so no step before that is undone after it.
         was_edited = self._skips and monitor.weights_were_touched
         if self._interrupted or monitor.was_interrupted or was_edited:
@@ -106,22 +132,10 @@ class WatchedCall:
         except NotWatchableError as error:
             monitor.pass_over(steps)
             self.recording.note_gap(self.call, str(error))
-            return
+            return None
         if self._trains and monitor.begins_sound_window:
             self.recording.make_way()
-        with_shares = monitor.before(execution, self._epoch, self._first_row)
-        try:
-            results.append(execution.run(with_shares))
-        except tf.errors.InvalidArgumentError:
-            with self.guard:
-                self._enter(monitor.after(raised=True))
-            raise
-        except tf.errors.ResourceExhaustedError:
-            self.recording.store.shelf.leave_accelerator()
-            if not monitor.retreat():
-                raise
-            guard.logger.warning("A snapshot did not fit on the device.", exc_info=True)
-            self._run(watched, steps, results)
+        return execution, monitor.before(execution, self._epoch, self._first_row)
 
     def _result_after(self, undone: Report, result: Any) -> Any:
         """What the caller gets from an execution that led to a skip."""

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfinspect.graph.program import Use
-from tfinspect.private import tf_private
+from tfinspect.private import keras_private, tf_private
 from tfinspect.private.tf_private import Tensor
 from tfinspect.record import as_real
 from tfinspect.replay import kernels
@@ -180,10 +180,7 @@ def to_host(tensor: Tensor) -> Tensor:
 
 def of_model(model: Any) -> list[Any]:
     """All the variables of a Keras model, its metrics and its optimizer."""
-    if model is None:
-        return []
-    own = getattr(getattr(model, "optimizer", None), "variables", ())
-    return [*model.variables, *model.metrics_variables, *own]
+    return [] if model is None else keras_private.variables_of(model)
 
 
 def described(variables: Iterable[Any]) -> dict[int, Variable]:

@@ -7,22 +7,21 @@ from types import CodeType, FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import keras
-
 from tfinspect.graph import sites
 from tfinspect.graph.body import NO_LABEL, Label, Layer
 from tfinspect.private import keras_private, tf_private
 from tfinspect.record import Phase, Site
 
 _LAYER_CALLS = frozenset({"__call__", "call", "tf__call"})
-_PHASES: dict[str, tuple[type, Phase]] = {
-    "compute_loss": (keras.Layer, "loss"),
-    "compute_metrics": (keras.Layer, "metric"),
-    "update_state": (keras.Metric, "metric"),
-    "result": (keras.Metric, "metric"),
+# For a method's name, the field of `keras_private.Classes` that its owner is of, and its phase.
+_PHASES: dict[str, tuple[str, Phase]] = {
+    "compute_loss": ("layer", "loss"),
+    "compute_metrics": ("layer", "metric"),
+    "update_state": ("metric", "metric"),
+    "result": ("metric", "metric"),
     **dict.fromkeys(
         ("apply", "apply_gradients", "update_step", "_handle_cross_replica"),
-        (keras.Optimizer, "update"),
+        ("optimizer", "update"),
     ),
 }
 _PLAIN, _USERS, _METHOD, _GRADIENT, _TRACING = 0, 1, 2, 4, 8
@@ -71,11 +70,11 @@ class Labeller:
                 if kind & _USERS and site is None:
                     site = self._site(frame, op)
                 if kind & _METHOD:
-                    phase = _note_method(frame, layers) or phase
+                    phase = _note_method(frame, layers, phase) or phase
             frame = frame.f_back
         named = tuple(Layer(each.name, type(each).__name__, id(each)) for each in reversed(layers))
         replica = tf_private.replica_of_this_thread()
-        in_model = bool(layers) and isinstance(layers[-1], keras.Model)
+        in_model = bool(layers) and keras_private.is_model(layers[-1])
         if forward is None:
             adapted = bool(layers) and hasattr(layers[0], "adapt")
             return Label(named, in_model, phase, site, None, replica, adapted)
@@ -122,16 +121,18 @@ class Labeller:
         return op.type, label_of(op)
 
 
-def _note_method(frame: FrameType, layers: list[Any]) -> Phase | None:
+def _note_method(frame: FrameType, layers: list[Any], inner: Phase | None) -> Phase | None:
     """Add the frame's layer to `layers`, or give the phase that the frame marks."""
-    name, owner = frame.f_code.co_name, frame.f_locals.get("self")
+    name, owner, classes = frame.f_code.co_name, frame.f_locals.get("self"), keras_private.classes()
     if name not in _LAYER_CALLS:
+        if inner == "metric" and keras_private.is_keras_2(owner):
+            return None  # Its `compute_loss` also updates the running loss.
         kind, phase = _PHASES[name.removeprefix("tf__")]
-        return phase if isinstance(owner, kind) else None
-    if isinstance(owner, keras.Layer):
+        return phase if isinstance(owner, getattr(classes, kind)) else None
+    if isinstance(owner, classes.layer) and not isinstance(owner, classes.metric):
         if layers and keras_private.is_inner_model(layers[-1], owner):
             layers.pop()
         if not layers or layers[-1] is not owner:
             layers.append(owner)
         return None
-    return "loss" if isinstance(owner, keras.losses.Loss) else None
+    return "loss" if isinstance(owner, classes.loss) else None

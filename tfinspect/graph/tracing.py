@@ -4,6 +4,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakSet
 
 import tensorflow as tf
 
@@ -71,6 +72,37 @@ def _labelled(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Con
     return concrete
 
 
+_using_keras: WeakSet[Any] = WeakSet()
+_without_keras: WeakSet[Concrete] = WeakSet()
+
+
+def is_known_to_use_keras(function: Any) -> bool:
+    return function in _using_keras
+
+
+def uses_keras(function: Any, concrete: Concrete) -> bool:
+    """Whether a layer made any op of this trace. It runs none of the user's code."""
+    if concrete not in _without_keras and _has_layer(concrete.graph):
+        _using_keras.add(function)
+        return True
+    _without_keras.add(concrete)
+    return False
+
+
+def _has_layer(graph: Graph) -> bool:
+    labels = labeller.made.get(graph)
+    for op in graph.get_operations():
+        if labels is not None:
+            if labels.get(op.name, NO_LABEL).layers:
+                return True
+        elif any(keras_private.is_layer_file(frame.filename) for frame in op.traceback or ()):
+            return True
+        inner = (tf_private.called_graph(graph, name) for name in _functions(op))
+        if any(map(_has_layer, filter(None, inner))):
+            return True
+    return False
+
+
 def was_labelled(concrete: Concrete) -> bool:
     return concrete.graph in labeller.made
 
@@ -130,6 +162,8 @@ def _functions(op: Any) -> list[str]:
     for suffix, attrs in (
         ("PartitionedCall", ["f"]),
         ("While", ["cond", "body"]),
+        ("ReduceDataset", ["f"]),
+        ("ScanDataset", ["f"]),
         ("If", ["then_branch", "else_branch"]),
     ):
         if op.type.endswith(suffix):

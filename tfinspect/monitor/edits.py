@@ -5,14 +5,13 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from tfinspect import stack
 from tfinspect.execute.variables import Variables
 from tfinspect.graph import sites
 from tfinspect.graph.program import READS, writes_variable
-from tfinspect.private import tf_private
+from tfinspect.private import keras_private, tf_private
 from tfinspect.record import Writer
 
 
@@ -88,6 +87,6 @@ def _writer(path: str) -> Writer:
             site = sites.site_at(code.co_filename, frame.f_lineno)
         if code.co_name.removeprefix("_").startswith("on_"):
             owner = frame.f_locals.get("callback", frame.f_locals.get("self"))
-            if isinstance(owner, keras.callbacks.Callback):
+            if isinstance(owner, keras_private.classes().callback):
                 return Writer(path, type(owner).__name__, site)
     return Writer(path, None, site)

@@ -137,6 +137,11 @@ class Monitor:
         self._open = None
         return report
 
+    def abandon(self) -> None:
+        """Forget the running execution, which found no batch to run on."""
+        self._running = None
+        self._edits.resume()
+
     def pass_over(self, steps: int) -> None:
         """Count steps that ran unwatched."""
         self.step_count += steps

@@ -1,12 +1,16 @@
-"""Every private name of Keras that tfinspect relies on, and nothing else."""
+"""Every private name of Keras that tfinspect relies on, and where Keras 2 differs from Keras 3.
+
+Keras 2 is the package `tf_keras`. It is used only if the user has imported it.
+"""
 
 import contextlib
 import copy
+import functools
 import inspect
 import sys
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -18,6 +22,112 @@ AFTER_LAST_BATCH = "_get_metrics_result_or_logs"
 VALIDATION_FLAG = "_use_cached_eval_dataset"
 """The keyword with which `fit` calls `evaluate`."""
 NAMES: dict[CallKind, str] = {"fit": "train", "evaluate": "test", "predict": "predict"}
+
+
+class Classes(NamedTuple):
+    """The base classes of each Keras that is in use."""
+
+    layer: tuple[Any, ...]
+    model: tuple[Any, ...]
+    loss: tuple[Any, ...]
+    metric: tuple[Any, ...]
+    optimizer: tuple[Any, ...]
+    callback: tuple[Any, ...]
+
+
+def _keras_2() -> Any:
+    """`None` until it has been imported in full."""
+    module = sys.modules.get("tf_keras")
+    return module if hasattr(module, "Model") else None
+
+
+def classes() -> Classes:
+    return _classes(_keras_2())
+
+
+@functools.cache
+def _classes(old: Any) -> Classes:
+    packages = [keras] if old is None else [keras, old]
+    legacy = () if old is None else (old.optimizers.legacy.Optimizer,)
+    return Classes(
+        tuple(package.layers.Layer for package in packages),
+        tuple(package.Model for package in packages),
+        tuple(package.losses.Loss for package in packages),
+        tuple(package.metrics.Metric for package in packages),
+        (*(package.optimizers.Optimizer for package in packages), *legacy),
+        tuple(package.callbacks.Callback for package in packages),
+    )
+
+
+def is_model(value: object) -> bool:
+    return isinstance(value, classes().model)
+
+
+def is_keras_2(layer: object) -> bool:
+    return isinstance(layer, classes().layer[1:])
+
+
+def are_symbolic(arguments: Any) -> bool:
+    """Whether a model that gets them only adds itself to a functional model."""
+    return any("KerasTensor" in type(leaf).__name__ for leaf in tf.nest.flatten(arguments))
+
+
+@functools.cache
+def _layer_files(layers: tuple[type, ...]) -> frozenset[str]:
+    return frozenset(inspect.getfile(layer) for layer in layers)
+
+
+def is_layer_file(file: str) -> bool:
+    """Whether it is the source file through which every call of a layer passes."""
+    return file in _layer_files(classes().layer)
+
+
+def update_methods() -> list[tuple[type, str]]:
+    """The methods through which an optimizer applies gradients, each with its class."""
+    scaling = keras.optimizers.LossScaleOptimizer
+    older = ((optimizer, "apply_gradients") for optimizer in classes().optimizer[1:])
+    return [(keras.Optimizer, "apply"), (scaling, "apply"), *older]
+
+
+def after_last_batch(model: type) -> str:
+    return AFTER_LAST_BATCH if model is keras.Model else "_validate_and_get_metrics_result"
+
+
+def variables_of(model: Any) -> list[Any]:
+    """Those of a model, its metrics and its optimizer."""
+    own = getattr(getattr(model, "optimizer", None), "variables", ())
+    if not is_keras_2(model):
+        return [*model.variables, *model.metrics_variables, *own]
+    return [*(model.variables if model.built else ()), *(own() if callable(own) else own)]
+
+
+def steps_per_execution_of_keras_2(model: Any) -> int:
+    count = model._steps_per_execution
+    return 1 if count is None else int(count.numpy())
+
+
+def call_frame(caller: FrameType) -> FrameType:
+    """The frame of the call whose step `caller` runs. Keras 2's `evaluate` has a go-between."""
+    is_between = caller.f_code.co_qualname == "_TestFunction.run_step"
+    return caller.f_back or caller if is_between else caller
+
+
+def look_up_test_function_again(call: FrameType, model: Any) -> None:
+    """Keras 2's `evaluate` takes the function off the model before it tells the callbacks."""
+    if is_keras_2(model) and (runner := call.f_locals.get("test_function_runner")):
+        runner._function = model.test_function
+
+
+class FitsKeras2:
+    """What Keras 2 asks of a callback that has no hooks for batches."""
+
+    _chief_worker_only = None
+    _supports_tf_logs = True
+
+    def _implements_train_batch_hooks(self) -> bool:
+        return False
+
+    _implements_test_batch_hooks = _implements_predict_batch_hooks = _implements_train_batch_hooks
 
 
 def one_step(function: Any) -> Any:

@@ -7,7 +7,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -38,10 +38,12 @@ record = _module("python.eager.record")
 atomic_function = _module("python.eager.polymorphic_function.atomic_function")
 concrete_function = _module("python.eager.polymorphic_function.concrete_function")
 function_type_utils = _module("python.eager.polymorphic_function.function_type_utils")
+polymorphic_function = _module("python.eager.polymorphic_function.polymorphic_function")
 func_graph = _module("python.framework.func_graph")
 op_callbacks = _module("python.framework.op_callbacks")
 op_def_registry = _module("python.framework.op_def_registry")
 gradients_util = _module("python.ops.gradients_util")
+resource_variable_ops = _module("python.ops.resource_variable_ops")
 nest = _module("python.util.nest")
 
 
@@ -68,6 +70,21 @@ def landmarks() -> Landmarks:
         backprop._gradient_function.__code__,
         (_custom_gradient_of.__code__, gradients_util._GradientsHelper.__code__, delayed.__code__),
     )
+
+
+def function_class() -> type:
+    """The class of what `tf.function` gives."""
+    found: type = polymorphic_function.Function
+    return found
+
+
+def running_function(innermost: FrameType | None) -> object:
+    """In an op callback for a function, the object that keeps that function registered."""
+    while innermost is not None:
+        if innermost.f_code is atomic_function.AtomicFunction.call_flat.__code__:
+            return innermost.f_locals["self"]
+        innermost = innermost.f_back
+    return None
 
 
 def anonymous_name() -> str:
@@ -266,6 +283,40 @@ def observing_traces(
         finally:
             tf.Graph._create_op_helper, execute.record_gradient = finish_op, record_gradient
             record.record_operation = record_operation
+
+
+_handle_observers: list[tuple[int, Callable[[Any, Tensor], None]]] = []
+_handle_lock = threading.Lock()
+
+
+@functools.cache
+def _plain_handle() -> Any:
+    return resource_variable_ops.BaseResourceVariable.handle
+
+
+def _observed_handle(variable: Any) -> Tensor:
+    handle = _plain_handle().fget(variable)
+    for thread, observer in tuple(_handle_observers):
+        if thread == threading.get_ident():
+            observer(variable, handle)
+    return handle
+
+
+@contextlib.contextmanager
+def observing_handles(observer: Callable[[Any, Tensor], None]) -> Iterator[None]:
+    """Report each variable that this thread is about to use. An op callback comes too late."""
+    base, plain = resource_variable_ops.BaseResourceVariable, _plain_handle()
+    entry = threading.get_ident(), observer
+    with _handle_lock:
+        _handle_observers.append(entry)
+        base.handle = property(_observed_handle)
+    try:
+        yield
+    finally:
+        with _handle_lock:
+            _handle_observers.remove(entry)
+            if not _handle_observers:
+                base.handle = plain
 
 
 def count_of(tensor: Tensor) -> int:

@@ -66,7 +66,11 @@ class Swaps:
             )
         }
         inputs = tuple(exchanged.get(id(given), given) for given in self._snapshot.inputs)
-        snapshot, faults = replace(self._snapshot, inputs=inputs), self._faults()
+        # A batch that the step takes from an iterator is among its draws.
+        draws = {
+            tap: exchanged.get(id(given), given) for tap, given in self._snapshot.draws.items()
+        }
+        snapshot, faults = replace(self._snapshot, inputs=inputs, draws=draws), self._faults()
         every = set(map(self._place, faults))
         if self._shows_in_a_rerun():
             if self._reruns_soundly(snapshot):
