@@ -47,6 +47,7 @@ def after_log(function, **options):
     [
         *((name, {}) for name in DECISIONS),
         ("argmax", {"jit_compile": True}),
+        *((name, {"run_eagerly": True}) for name in ("argmax", "sampling", "cast to integers")),
         ("cast to integers", {"steps_per_execution": 4}),
     ],
     ids=str,

@@ -15,9 +15,10 @@ import tensorflow as tf
 
 from tfinspect.entry.watched_call import WatchedCall
 from tfinspect.execute import batch, router
-from tfinspect.execute.eager import Eager, Taped
+from tfinspect.execute.eager import Eager
 from tfinspect.execute.job import Execution, NotWatchableError, Single
 from tfinspect.execute.router import Router
+from tfinspect.execute.taped import Taped
 from tfinspect.monitor.recording import Recording
 from tfinspect.private import keras_private, tf_private
 from tfinspect.record import CallKind

@@ -3,6 +3,7 @@
 Name scopes cannot do this: a layer named `scale` called twice looks like one named `scale_1`.
 """
 
+from dataclasses import replace
 from types import CodeType, FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -44,25 +45,43 @@ class Labeller:
         self._kinds: dict[int, tuple[int, CodeType]] = {}
         self._sites: dict[tuple[str, int], Site] = {}
         self._taped: dict[int, tuple[Any, str, Label]] = {}
+        self._method: tuple[FrameType, Label] | None = None
+        """The innermost layer's, optimizer's or metric's method at the latest op."""
         self._outermost, self._landmarks = outermost, tf_private.landmarks()
 
     def remember(self, attrs: Any, op_type: str, label: Label) -> None:
         """A tape hands this same attribute tuple to the op's gradient function."""
         self._taped[id(attrs)] = (attrs, op_type, label)
 
-    def forget_tapes(self) -> None:
+    def forget_step(self) -> None:
         self._taped.clear()
+        self._method = None
 
     def label(self, innermost: FrameType | None, op: Any = None) -> Label:
+        """The frames outside a method stand still while it runs, so they are read only once."""
+        frame, site, kinds = innermost, None, self._kinds
+        while frame is not None:
+            if kind := (kinds.get(id(frame.f_code)) or self._classify(frame.f_code))[0]:
+                if kind & (_TRACING | _GRADIENT):
+                    break
+                if kind & _USERS and site is None:
+                    site = self._site(frame, op)
+                if kind & _METHOD:
+                    if self._method is None or self._method[0] is not frame:
+                        self._method = frame, self._read_stack(frame, op, None)
+                    label = self._method[1]
+                    return label if site in (None, label.site) else replace(label, site=site)
+            frame = frame.f_back
+        return self._read_stack(frame, op, site)
+
+    def _read_stack(self, frame: FrameType | None, op: Any, site: Site | None) -> Label:
+        """From `frame` outwards. `site` is the user's line further in, if there is one."""
         layers: list[Any] = []
         phase: Phase | None = None
-        site: Site | None = None
         forward: tuple[str | None, Label] | None = None
-        frame, kinds = innermost, self._kinds
+        kinds = self._kinds
         while frame is not None:
-            code = frame.f_code
-            kind = (kinds.get(id(code)) or self._classify(code))[0]
-            if kind:
+            if kind := (kinds.get(id(frame.f_code)) or self._classify(frame.f_code))[0]:
                 if kind & _TRACING:
                     break
                 if kind & _GRADIENT and (forward := self._forward_op(frame)):

@@ -65,8 +65,11 @@ def _labelled(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Con
             op = outputs[0].op
             reader.remember(attrs, op.type, labeller.made.get(op.graph, {}).get(op.name, NO_LABEL))
 
-    with tf_private.observing_traces(on_op, on_taped):
-        concrete = tf_private.concrete_for(function, args, kwargs)
+    try:
+        with tf_private.observing_traces(on_op, on_taped):
+            concrete = tf_private.concrete_for(function, args, kwargs)
+    finally:
+        reader.forget_step()
     if failures:
         raise _LabelError(repr(failures[0])) from failures[0]
     return concrete

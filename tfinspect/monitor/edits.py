@@ -21,7 +21,7 @@ class Edits:
     def __init__(self, variables: Variables) -> None:
         self.writers: dict[str, Writer] = {}
         """What last assigned to each variable."""
-        self._variables, self._touched, self._listening = variables, set[str](), False
+        self._variables, self._touched, self.is_listening = variables, set[str](), False
         self._listener = _Listener(self)
 
     @property
@@ -35,21 +35,21 @@ class Edits:
 
     def listen(self) -> None:
         """Begin afresh, after a step."""
-        self._touched, self._listening = set(), True
+        self._touched, self.is_listening = set(), True
         self._listener.plug_in()
 
     def pause(self) -> None:
-        self._listening = False
+        self.is_listening = False
 
     def resume(self) -> None:
-        self._listening = True
+        self.is_listening = True
 
     def close(self) -> None:
         self.pause()
         self._listener.unplug()
 
     def hear(self, op_type: str, inputs: Sequence[Any]) -> None:
-        if not self._listening or op_type in READS:
+        if op_type in READS:
             return
         for path in filter(None, map(self._variables.path_of, inputs)):
             self._touched.add(path)
@@ -64,7 +64,7 @@ class _Listener:
         self._edits = weakref.ref(edits)
 
     def __call__(self, op_type: Any, inputs: Sequence[Any], *details: Any, **more: Any) -> None:
-        if (edits := self._edits()) is not None:
+        if (edits := self._edits()) is not None and edits.is_listening:
             edits.hear(tf.compat.as_str(op_type), inputs)
 
     def plug_in(self) -> None:
