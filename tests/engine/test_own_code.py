@@ -145,6 +145,39 @@ def test_a_decoding_loop_gets_its_op_and_iteration():
     assert (run.origin.op_type, run.origin.dump.iterations) == ("Sqrt", (3,))
 
 
+def decoder(xla):
+    """It gives whole numbers only, as a language model's `generate` does."""
+    table, head = layers.Embedding(5, 4, name="table"), layers.Dense(5, name="head")
+    head(table(np.zeros(1)))
+
+    @tf.function(jit_compile=xla)
+    def generate(token, budget):
+        tokens = tf.zeros([6], "int64")
+        for index in tf.range(6):
+            logits = head(table(token)) * tf.sqrt(budget - tf.cast(index, "float32"))
+            token = tf.argmax(logits, -1)
+            tokens = tf.tensor_scatter_nd_update(tokens, [[index]], token)
+        return tokens
+
+    return head, lambda budget: generate(tf.constant([1], "int64"), tf.constant(budget))
+
+
+@pytest.mark.parametrize("xla", [False, True])
+def test_a_nan_that_only_picks_tokens_is_found(xla):
+    head, generate = decoder(xla)
+    plain = generate(9.0)
+    with tfinspect.capture() as run:
+        assert_identical(generate(9.0), plain)
+        assert run.origin is None
+        generate(3.5)
+    assert (run.origin.step, run.origin.op_type, run.origin.dump.iterations) == (1, "Sqrt", (4,))
+    head.bias.assign([0, 0, np.nan, 0, 0])
+    with tfinspect.capture() as run:
+        generate(9.0)
+    assert run.origin.phase == "weights"
+    assert "head/bias" in run.origin.message
+
+
 def test_what_runs_inside_a_fit_is_no_call_of_its_own():
     model, (x, y) = log_net(), data()
     compiled = tf.function(model)

@@ -91,10 +91,33 @@ def test_a_missing_id_that_makes_an_embedding_raise_is_the_origin():
     assert where(run.origin) == (2, "input", None, None, (5,))
 
 
-def test_a_decision_inside_a_loop_is_a_gap():
-    looped = after_log(lambda h: tf.map_fn(tf.argmax, h, fn_output_signature="int64"))
-    (gap,) = watched_predict(looped, data()[0]).calls[0].gaps
-    assert "inside a loop" in gap
+def first_or_largest(row):
+    is_large = tf.reduce_any(row > 9)
+    return tf.cond(is_large, lambda: tf.constant(0, "int64"), lambda: tf.argmax(row))
+
+
+@pytest.mark.parametrize("xla", [False, True])
+@pytest.mark.parametrize("pick", [tf.argmax, first_or_largest])
+def test_a_decision_inside_a_loop_or_a_branch(pick, xla):
+    looped = after_log(lambda h: tf.map_fn(pick, h, fn_output_signature="int64"))
+    looped.compile(jit_compile=xla)
+    x = data()[0]
+    with tfinspect.capture() as run:
+        watched = looped.predict(x, batch_size=8, verbose=0)
+    np.testing.assert_array_equal(watched, x.argmax(axis=1))
+    assert not errors(run)
+    x[19, 2] = -1.0
+    assert where(watched_predict(looped, x).origin) == (2, "forward", "log", "Log", (3,))
+
+
+def test_a_decision_in_a_loops_condition_is_a_gap():
+    def count(h):
+        return tf.while_loop(lambda n: n < tf.argmax(h[0]), lambda n: [n + 1], [np.int64(0)])[0][
+            None
+        ]
+
+    (gap,) = watched_predict(after_log(count), data()[0]).calls[0].gaps
+    assert "a loop's condition" in gap
 
 
 def test_the_test_for_nan_leaves_a_rewritten_argmax_as_it_was():

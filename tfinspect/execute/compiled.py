@@ -1,6 +1,6 @@
 """A step that is a `tf.function`'s trace."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -70,8 +70,9 @@ class Compiled(Executable):
 
         checks, unreachable = index_checks(program)
         self._nan_tests, out_of_reach = decision_taps(program)
-        lacking = [(_UNCHECKED, unreachable), (_UNTESTED, out_of_reach)]
-        self.gaps = [gap.format("are used inside a loop or a branch") for gap, so in lacking if so]
+        self.gaps = [_UNCHECKED.format("are used inside a loop or a branch")] if unreachable else []
+        if out_of_reach:
+            self.gaps = [*self.gaps, _UNTESTED.format("are in a loop's condition")]
         self.index_checks = checks
         if not self._may_tap:
             self._stop_checking("stand beside seeded tf.random ops that have run")
@@ -138,11 +139,17 @@ class Compiled(Executable):
         if self.seeded:  # The stream now lives in the variant, so later calls must use it too.
             count = len(self.outline.results)
             total = count + len(variant.taps)
+            complete = self._completion()
             tf_private.redirect(
-                concrete, lambda flat: tf_private.run_function(variant.name, total, flat)[:count]
+                concrete,
+                lambda flat: tf_private.run_function(variant.name, total, complete(flat))[:count],
             )
         self._tapping = variant
         return variant
+
+    def _completion(self) -> Callable[[list[Tensor]], list[Tensor]]:
+        """What makes this step's inputs from those of its trace."""
+        return list
 
     def rerun(self, snapshot: Snapshot, taps: Sequence[Tap] = ()) -> Rerun:
         inputs = [self._stand_in(snapshot, position) for position in range(len(snapshot.inputs))]

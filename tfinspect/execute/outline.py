@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfinspect.graph import operands
-from tfinspect.graph.body import CALLS, Body, Op
+from tfinspect.graph.body import CALLS, LOOPS, Body, Op
 from tfinspect.graph.program import Place, Program
 from tfinspect.graph.variants import Tap
 from tfinspect.private import tf_private
@@ -162,6 +162,10 @@ def _is_shape(body: Body, gather: Op) -> bool:
 def decision_taps(program: Program) -> tuple[list[Tap], bool]:
     """Tests for NaN on what argmaxes and the like decide on, and whether some cannot be reached."""
     taps, unreachable = [], False
+    names, conditions = (
+        {body: name for name, body in program.bodies.items()},
+        _loop_conditions(program),
+    )
     for place in program.places:
         op, body = place.op, place.body
         if place.label.phase in ("backward", "metric") or not decisions.decides(op):
@@ -177,6 +181,16 @@ def decision_taps(program: Program) -> tuple[list[Tap], bool]:
         if dtype.is_floating and operands.may_be_nan(ref, body):
             if place.direct:
                 taps.append(Tap(place.path, ref, "any_nan"))
-            else:
+            elif names[body] in conditions:
                 unreachable = True
+            else:
+                taps.append(Tap(place.path, ref, "any_nan", names[body]))
     return list(dict.fromkeys(taps)), unreachable
+
+
+def _loop_conditions(program: Program) -> set[str]:
+    """The functions that tell a loop whether to go on, and so can give out nothing else."""
+    found = [place.op.attrs["cond"] for place in program.places if place.op.type in LOOPS]
+    for name in found:
+        found.extend(inner for op in program.bodies[name].ops for inner in op.functions)
+    return set(found)

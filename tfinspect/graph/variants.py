@@ -2,11 +2,11 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import tensorflow as tf
 
-from tfinspect.graph.body import CALLS, Body, Op
+from tfinspect.graph.body import CALLS, LOOPS, Body, Op
 from tfinspect.graph.program import Program
 from tfinspect.private import tf_private
 from tfinspect.private.tf_private import FunctionDef, NodeDef
@@ -19,12 +19,14 @@ _RESOURCE = tf.resource.as_datatype_enum
 
 
 class Tap(NamedTuple):
-    """A tensor inside a step, reached through plain calls only."""
+    """A tensor inside a step, reached through plain calls only, unless it is tested for NaN."""
 
     path: tuple[str, ...]
     ref: str
     form: Literal["value", "shape", "any_nan"] = "value"
     """What leaves the step: the tensor, its shape, or whether it holds a NaN."""
+    function: str = ""
+    """Inside a loop or a branch, whose ops run several functions, the one that it is in."""
 
 
 class Variant:
@@ -49,38 +51,34 @@ class Variant:
         self.feeds = [feed for feed, _ in fed]
 
     def _copy(
-        self, function: str, body: Body, path: tuple[str, ...]
+        self, function: str, body: Body, path: tuple[str, ...], caller: Op | None = None
     ) -> tuple[str, list[tuple[Tap, int]], list[tuple[Tap, int]]]:
         definition = tf_private.new_function_def()
         definition.CopyFrom(tf_private.function_def(function))
         definition.signature.name = f"{function}_watched{next(_numbers)}"
         nodes = {node.name: node for node in definition.node_def}
-        taps: list[tuple[Tap, int]] = []
+        given: dict[Tap, tuple[str, int]] = {}
         feeds: list[tuple[Tap, int]] = []
 
-        def take(feed: Tap, dtype: int) -> str:
+        def take(feed: Tap, dtype: int, shape: Any = None) -> str:
             feeds.append((feed, dtype))
-            return _add_input(definition, dtype)
-
-        def give(tap: Tap, ref: str, dtype: int) -> None:
-            form = tap.form if path == tap.path else "value"
-            if form == "any_nan":
-                ref, dtype = _add_nan_test(definition, ref, dtype), _BOOL
-            taps.append((tap, _add_output(definition, ref, dtype, form == "shape")))
+            return _add_input(definition, dtype, shape)
 
         for op in body.ops:
-            node = nodes[op.name]
-            for name in op.functions:
-                inner = (*path, op.name)
-                if not self._changes(inner):
-                    continue
-                copy, inner_taps, inner_feeds = self._copy(name, self._program.bodies[name], inner)
-                _rename_function(node, name, copy)
+            node, inner = nodes[op.name], (*path, op.name)
+            if op.functions and self._changes(inner):
+                for name in op.functions:
+                    copy, inner_taps, inner_feeds = self._copy(
+                        name, self._program.bodies[name], inner, op
+                    )
+                    _rename_function(node, name, copy)
                 if op.type in CALLS:
                     _widen_call(node, op, [(take(*feed), feed[1]) for feed in inner_feeds])
-                    for slot, (tap, dtype) in enumerate(inner_taps, len(op.outputs)):
-                        node.attr["Tout"].list.type.append(dtype)
-                        give(tap, f"{op.name}:output:{slot}", dtype)
+                    node.attr["Tout"].list.type.extend(dtype for _, dtype in inner_taps)
+                elif inner_taps:
+                    _widen_loop_or_branch(definition, node, op, len(inner_taps))
+                for slot, (tap, dtype) in enumerate(inner_taps, len(op.outputs)):
+                    given[tap] = f"{op.name}:output:{slot}", dtype
             # An assertion stays, so that a rerun raises where the real step did.
             is_muted = self._muted and op.type != "Assert"
             if is_muted and self._program.effect(op, body) == "side_effect":
@@ -89,9 +87,19 @@ class Variant:
         dtypes = {argument.name: argument.type for argument in definition.signature.input_arg}
         dtypes.update(pair for op in body.ops for pair in zip(op.outputs, op.dtypes, strict=True))
         for tap in self._wanted[0]:
-            if tap.path == path:
-                give(tap, tap.ref, dtypes[tap.ref])
-        fed = {f.ref: take(f, dtypes[f.ref]) for f in self._wanted[1] if f.path == path}
+            if tap.path == path and tap.function in ("", function):
+                given[tap] = _in_form(definition, tap, dtypes[tap.ref])
+        if caller is None or caller.type in CALLS:
+            taps = [(tap, _add_output(definition, *tensor)) for tap, tensor in given.items()]
+        else:
+            taps = [(tap, _BOOL) for tap in self._wanted[0] if tap.path[: len(path)] == path]
+            for tap, _ in taps:
+                _hand_on_test(definition, given.get(tap), caller, function)
+        fed = {
+            f.ref: take(f, dtypes[f.ref], _declared_shape(body, f.ref))
+            for f in self._wanted[1]
+            if f.path == path
+        }
         for ref in fed:
             _become_no_op(nodes[body.makers[ref].name], body.makers[ref])
         local = (op for op in body.ops if self._muted and op.peers and op.outputs[0] not in fed)
@@ -106,46 +114,95 @@ class Variant:
         return self._muted or any(tap.path[: len(path)] == path for tap in wanted)
 
 
-def _add_input(definition: FunctionDef, dtype: int) -> str:
-    name = f"tfinspect_feed_{len(definition.signature.input_arg)}"
+def _declared_shape(body: Body, ref: str) -> Any:
+    """What an iterator says of its tensor. Grappler's rewrites, and so numbers, depend on it."""
+    maker = body.makers[ref]
+    shapes = maker.attrs.get("output_shapes")
+    return shapes[maker.outputs.index(ref)].as_proto() if shapes else None
+
+
+def _add_input(definition: FunctionDef, dtype: int, shape: Any = None) -> str:
+    position = len(definition.signature.input_arg)
+    name = f"tfinspect_feed_{position}"
     definition.signature.input_arg.add(name=name, type=dtype)
+    if shape is not None:
+        definition.arg_attr[position].attr["_output_shapes"].list.shape.append(shape)
     if "_input_shapes" in definition.attr:
-        definition.attr["_input_shapes"].list.shape.add(unknown_rank=True)
+        shape = tf.TensorShape(None).as_proto() if shape is None else shape
+        definition.attr["_input_shapes"].list.shape.append(shape)
     return name
 
 
-def _add_output(definition: FunctionDef, ref: str, dtype: int, shape_only: bool) -> int:
+def _add_output(definition: FunctionDef, ref: str, dtype: int) -> int:
     name = f"tfinspect_tap_{len(definition.signature.output_arg)}"
     node = definition.node_def.add(name=name.title(), op="Identity", input=[ref])
-    if shape_only:
-        node.op = "VariableShape" if dtype == _RESOURCE else "Shape"
-        node.attr["out_type"].type = _INT64
-    if node.op != "VariableShape":
-        node.attr["T"].type = dtype
-    result = _INT64 if shape_only else dtype
-    definition.signature.output_arg.add(name=name, type=result)
+    node.attr["T"].type = dtype
+    definition.signature.output_arg.add(name=name, type=dtype)
     definition.ret[name] = f"{node.name}:output:0"
-    return int(result)
+    return dtype
+
+
+def _new_node(definition: FunctionDef, op_type: str, *inputs: str) -> NodeDef:
+    name = f"tfinspect_{len(definition.node_def)}"
+    return definition.node_def.add(name=name, op=op_type, input=inputs)
+
+
+def _add_constant(definition: FunctionDef, value: object, dtype: int) -> str:
+    node = _new_node(definition, "Const")
+    node.attr["dtype"].type = dtype
+    node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value, dtype))
+    return f"{node.name}:output:0"
+
+
+def _in_form(definition: FunctionDef, tap: Tap, dtype: int) -> tuple[str, int]:
+    """The tensor that leaves the step for a tap, and its dtype."""
+    if tap.form == "value":
+        return tap.ref, dtype
+    if tap.form == "any_nan":
+        return _add_nan_test(definition, tap.ref, dtype), _BOOL
+    node = _new_node(definition, "VariableShape" if dtype == _RESOURCE else "Shape", tap.ref)
+    node.attr["out_type"].type = _INT64
+    if dtype != _RESOURCE:
+        node.attr["T"].type = dtype
+    return f"{node.name}:output:0", _INT64
 
 
 def _add_nan_test(definition: FunctionDef, ref: str, dtype: int) -> str:
-    name = f"tfinspect_nan_{len(definition.signature.output_arg)}"
-
-    def constant(part: str, value: object) -> str:
-        node = definition.node_def.add(name=f"{name}/{part}", op="Const")
-        node.attr["dtype"].type = _INT32
-        node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value, tf.int32))
-        return f"{node.name}:output:0"
-
-    each = definition.node_def.add(name=f"{name}/each", op="IsNan", input=[ref])
-    inputs = [f"{each.name}:y:0", constant("shape", [-1])]
-    flat = definition.node_def.add(name=f"{name}/flat", op="Reshape", input=inputs)
-    inputs = [f"{flat.name}:output:0", constant("axis", 0)]
-    test = definition.node_def.add(name=name, op="Any", input=inputs)
+    each = _new_node(definition, "IsNan", ref)
+    flat = _new_node(
+        definition, "Reshape", f"{each.name}:y:0", _add_constant(definition, [-1], _INT32)
+    )
+    test = _new_node(
+        definition, "Any", f"{flat.name}:output:0", _add_constant(definition, 0, _INT32)
+    )
     each.attr["T"].type, flat.attr["T"].type = dtype, _BOOL
     flat.attr["Tshape"].type = test.attr["Tidx"].type = _INT32
     test.attr["keep_dims"].b = False
-    return f"{name}:output:0"
+    return f"{test.name}:output:0"
+
+
+def _hand_on_test(
+    definition: FunctionDef, test: tuple[str, int] | None, caller: Op, function: str
+) -> None:
+    """A branch without the test gives false. A loop carries whether it has ever been true."""
+    if caller.type in LOOPS:
+        so_far = _add_input(definition, _BOOL, tf.TensorShape([]).as_proto())
+        if function == caller.attrs["body"]:
+            either = test and f"{_new_node(definition, 'LogicalOr', so_far, test[0]).name}:z:0"
+            _add_output(definition, either or so_far, _BOOL)
+    else:
+        _add_output(definition, test[0] if test else _add_constant(definition, False, _BOOL), _BOOL)
+
+
+def _widen_loop_or_branch(definition: FunctionDef, node: NodeDef, op: Op, tests: int) -> None:
+    if op.type in LOOPS:
+        starts = [_add_constant(definition, False, _BOOL)] * tests
+        node.input[:] = [*op.inputs, *starts, *(f"^{name}" for name in op.after)]
+    node.attr["T" if op.type in LOOPS else "Tout"].list.type.extend([_BOOL] * tests)
+    if len(op.attrs.get("output_shapes", ())) == len(op.outputs):
+        node.attr["output_shapes"].list.shape.extend([tf.TensorShape([]).as_proto()] * tests)
+    node.attr.pop("_output_shapes", None)
+    node.ClearField("experimental_type")
 
 
 def _widen_call(node: NodeDef, op: Op, inputs: list[tuple[str, int]]) -> None:
