@@ -85,7 +85,7 @@ def _path(save_to: str | os.PathLike[str] | None) -> Path | None:
     return path
 
 
-def require_keras_3_on_tensorflow() -> None:
+def require_tensorflow_backend() -> None:
     import keras
 
     if int(keras.__version__.split(".")[0]) < 3:

@@ -27,16 +27,22 @@ def test_a_fit_is_stopped_and_restored(options):
     run = watched_fit(model, *spoilt(), epochs=2)
     (error,) = errors(run)
     assert where(error) == (2, "forward", "log", "Log", (3,))
-    assert error.samples == (19,)
+    assert (error.samples, error.columns, error.cause) == ((19,), (2,), "data")
+    assert "Iterator" not in str(run)
     assert "The weights are back" in str(run)
     assert is_finite(model)
     assert model.optimizer.iterations == 2
 
 
-def test_a_healthy_fit_is_identical_during_the_watch_and_after_it():
+@pytest.mark.parametrize(("count", "has_run"), [(1, False), (1, True), (2, False)])
+def test_a_healthy_fit_is_identical_during_the_watch_and_after_it(count, has_run):
     def train(watching):
         tf_keras.utils.set_random_seed(0)
-        model = old_net(tf_keras.layers.Dropout(0.3), tf_keras.layers.BatchNormalization())
+        layers = tf_keras.layers
+        middle = layers.Dense(8, "relu"), layers.Dropout(0.3), layers.BatchNormalization()
+        model = old_net(*middle, steps_per_execution=count)
+        if has_run:
+            fit(model, *data(45))
         with watching:
             history = fit(model, *data(45), epochs=2, validation_split=0.2, shuffle=True).history
         return history, fit(model, *data()).history, model.get_weights()
@@ -77,19 +83,114 @@ def test_eager_code():
     assert where(run.origin) == (0, "forward", "log", "Log", (19,))
 
 
+def dense_net(optimizer, first=tf.math.log):
+    layers = tf_keras.layers
+    stack = [layers.Lambda(first), layers.Dense(4), layers.Dropout(0.2, seed=1), layers.Dense(4)]
+    model = tf_keras.Sequential([tf_keras.Input((4,)), *stack, layers.Dense(1)])
+    model.compile(optimizer, "mse", metrics=["mae"])
+    return model
+
+
+OPTIMIZERS = {
+    "new": tf_keras.optimizers.Adam,
+    "legacy": tf_keras.optimizers.legacy.Adam,
+    "scaling": lambda: tf_keras.mixed_precision.LossScaleOptimizer(tf_keras.optimizers.Adam()),
+}
+
+
+def state(model):
+    return [variable.numpy() for variable in [*model.variables, *model.optimizer.variables()]]
+
+
+class Batches(tf_keras.utils.Sequence):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return tuple(part[8 * index : 8 * index + 8] for part in spoilt())
+
+
+def test_a_scan_lists_the_bad_samples_and_changes_nothing():
+    def train(look):
+        tf_keras.utils.set_random_seed(0)
+        model = dense_net("adam")
+        look(model)
+        return fit(model, *data()).history, state(model)
+
+    def scan(model):
+        x, y = spoilt()
+        y[5] = np.nan
+        assert list(tfinspect.scan(model, x, y, batch_size=8).bad_samples()["sample"]) == [5, 19]
+
+    assert_identical(train(scan), train(lambda model: None))
+
+
+def test_a_scan_without_a_loss_predicts():
+    model = tf_keras.Sequential([tf_keras.Input((4,)), tf_keras.layers.Lambda(tf.math.log)])
+    for _ in ("before compile", "after it"):
+        origin = tfinspect.scan(model, spoilt()[0]).origin
+        assert (origin.call, origin.samples) == ("predict", (19,))
+        model.compile("sgd")
+
+
+def test_a_sequence_gives_its_samples():
+    assert tfinspect.scan(old_net(), Batches()).origin.sources == ("index 2, row 3",)
+    assert watched_fit(old_net(), Batches(), batch_size=None).origin.samples == (19,)
+
+
+@pytest.mark.filterwarnings("error:tfinspect")
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_retry_and_restore_into_a_rebuilt_model(optimizer):
+    model = dense_net(OPTIMIZERS[optimizer]())
+    run = watched_fit(model, *spoilt(), watch={"on_error": "continue"})
+    run.restore()
+    assert run.retry(model).origin.op_type == "Log"
+    mended = dense_net(OPTIMIZERS[optimizer](), first=tf.abs)
+    assert run.retry(mended).origin is None
+    fresh = dense_net(OPTIMIZERS[optimizer]())
+    for other in (mended, fresh):
+        run.restore(into=other)
+        assert_identical(state(other), state(model))
+        assert other.optimizer.iterations == 2
+
+
+@pytest.mark.parametrize("method", ["fit", "evaluate", "predict"])
+def test_several_steps_per_execution(method):
+    model, (x, y) = old_net(steps_per_execution=4), spoilt(samples=45)
+    given = {"x": x} if method == "predict" else {"x": x, "y": y}
+    given |= {"shuffle": False} if method == "fit" else {}
+    with tfinspect.capture() as run:
+        getattr(model, method)(**given, batch_size=8, verbose=0)
+    assert where(run.origin) == (2, "forward", "log", "Log", (3,))
+    assert (run.origin.samples, run.unwatched) == ((19,), ())
+    assert is_finite(model)
+
+
+def test_a_label_that_makes_the_step_raise():
+    model, labels = old_net(), np.zeros(32, "int32")
+    model.compile("sgd", tf_keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    labels[19] = 7
+    with pytest.raises(tf.errors.InvalidArgumentError), tfinspect.capture() as run:
+        fit(model, data()[0], labels)
+    (error,) = errors(run)
+    assert (error.kind, error.samples) == ("index_out_of_range", (19,))
+
+
 def test_what_cannot_be_watched_is_said():
-    run = watched_fit(old_net(steps_per_execution=2), *data())
-    assert "steps_per_execution" in run.unwatched[0]
+    with tf.distribute.MirroredStrategy(["CPU:0"]).scope():
+        model = old_net()
+    assert "strategy" in watched_fit(model, *data()).unwatched[0]
+    dataset = tf.data.Dataset.from_tensor_slices(data()).filter(lambda x, y: True).batch(8)
+    run = watched_fit(old_net(steps_per_execution=3), dataset, steps_per_epoch=6)
+    assert "ran out" in run.unwatched[0]
 
 
 def test_a_model_that_has_trained_unwatched():
     tf_keras.utils.set_random_seed(0)
-    model = old_net(tf_keras.layers.Dropout(0.3))
+    model = old_net(tf_keras.layers.Dense(16), tf_keras.layers.Dropout(0.3))
     fit(model, *data())
-    x, y = data()
-    x[19] = np.nan
-    run = watched_fit(model, x, y)
-    assert (run.origin.step, run.origin.samples) == (2, (19,))
+    run = watched_fit(model, *spoilt())
+    assert (run.origin.step, run.origin.op_type, run.origin.samples) == (2, "Log", (19,))
     assert is_finite(model)
 
 

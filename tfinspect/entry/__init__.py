@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tfinspect.options import DEFAULT_MEMORY, OnError, Options, require_keras_3_on_tensorflow
+from tfinspect.options import DEFAULT_MEMORY, OnError, Options, require_tensorflow_backend
 
 if TYPE_CHECKING:
     from tfinspect.entry.callback import Callback
@@ -25,7 +25,7 @@ _LAZY = {"Callback": "callback", "Session": "session", "Standing": "standing"}
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    require_keras_3_on_tensorflow()
+    require_tensorflow_backend()
     return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
 
 
@@ -74,7 +74,7 @@ def watch(
     options = Options.of(
         ignore=ignore, stop=stop, on_error=on_error, steps=steps, memory=memory, save_to=save_to
     )
-    require_keras_3_on_tensorflow()
+    require_tensorflow_backend()
     from tfinspect.entry.function import Watched
 
     return Watched(function, options)
@@ -101,7 +101,7 @@ def scan(
         ignore: Layers whose infinities are intended: names, paths, globs or `Layer` objects.
     """
     options = Options.of(ignore=ignore)
-    require_keras_3_on_tensorflow()
+    require_tensorflow_backend()
     from tfinspect.entry.scanning import scan_and_tell
     from tfinspect.samples.tables import Data
 

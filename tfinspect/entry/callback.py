@@ -14,7 +14,7 @@ from tfinspect import guard, stack
 from tfinspect.entry import patches
 from tfinspect.entry.keras_call import KerasCall, refuse_tpu
 from tfinspect.monitor.recording import Recording
-from tfinspect.options import DEFAULT_MEMORY, OnError, Options, require_keras_3_on_tensorflow
+from tfinspect.options import DEFAULT_MEMORY, OnError, Options, require_tensorflow_backend
 from tfinspect.private import keras_private
 from tfinspect.record import CallKind
 from tfinspect.run import Run
@@ -40,7 +40,7 @@ class Callback(keras_private.FitsKeras2, keras.callbacks.Callback):  # type: ign
         save_to: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__()
-        require_keras_3_on_tensorflow()
+        require_tensorflow_backend()
         self._options = Options.of(
             ignore=ignore, stop=stop, on_error=on_error, steps=steps, memory=memory, save_to=save_to
         )

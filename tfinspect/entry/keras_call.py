@@ -64,8 +64,7 @@ class KerasCall(WatchedCall):
         with self.guard:
             patches.attach(self)
             keras_private.look_up_test_function_again(frame, self.model())
-            is_scannable = not keras_private.is_keras_2(self.model())
-            if self._data is not None and not self.on_batch and is_scannable:
+            if self._data is not None and not self.on_batch:
                 rescan = Rescan(self.model(), self._data, self.recording.run)
                 self.recording.store.note_rescan(self.call, rescan)
 

@@ -9,12 +9,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfinspect.execute import batch, keras_steps, matching, variables
+from tfinspect.execute import batch, matching, variables
+from tfinspect.execute.trials import Trials
 from tfinspect.execute.variables import State, Variables
 from tfinspect.monitor import trial
 from tfinspect.monitor.recording import Recording
 from tfinspect.monitor.window import Position
 from tfinspect.options import Options
+from tfinspect.private import keras_private
 from tfinspect.record import Array, Start, Step
 from tfinspect.run import Run
 
@@ -30,7 +32,8 @@ def retry(step: Step, model: keras.Model, ignore: Collection[str]) -> Run:
             "function. Use restore(into=model), and call your mended function on step.batch."
         )
     start = step.source.start(step)
-    job = keras_steps.job_for(model, step.call, batch.from_arrays(step.batch))
+    data = batch.from_arrays(step.batch)
+    job = Trials(model, step.call, data).job(data)
     known = Variables(job.variables.values(), lambda: variables.of_model(model))
     state = known.read(known) | _values_for(known, start, step, model)
     for weight in model.trainable_weights:  # The mended model could hold no other value.
@@ -52,17 +55,15 @@ def restore_into(step: Step, model: keras.Model) -> None:
     start = step.source.start(step)
     if not model.built:
         model(keras.utils.unpack_x_y_sample_weight(batch.from_arrays(step.batch))[0])
-    optimizer = getattr(model, "optimizer", None)
-    if optimizer is not None and not optimizer.built:
-        with model.distribute_strategy.scope():
-            optimizer.build(model.trainable_variables)
-    own = [*model.variables, *getattr(optimizer, "variables", ())]
+    if getattr(model, "optimizer", None) is not None:
+        keras_private.build_optimizer(model)
+    own = [*model.variables, *keras_private.optimizer_variables(model)]
     known = Variables(variables.described(own).values())
     known.write(_values_for(known, start, step, model))
 
 
 def _require_model(model: object, what: str) -> None:
-    if not isinstance(model, keras.Model):
+    if not keras_private.is_model(model):
         raise TypeError(f"{what} needs a Keras model, but received {model!r}.")
 
 
@@ -98,5 +99,5 @@ def _like(own: Any, value: Array) -> Any:
 def _is_mended_rate(path: str, own: Any, step: Step) -> bool:
     """A learning rate other than the one that the call began with is part of the fix."""
     first = step.owner.learning_rate
-    is_rate = "/learning_rate" in path and first is not None
+    is_rate = path.rpartition("/")[2].startswith("learning_rate") and first is not None
     return is_rate and not math.isclose(float(own), first or 0.0, rel_tol=1e-6)

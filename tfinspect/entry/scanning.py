@@ -17,7 +17,7 @@ from tfinspect.execute.trials import Trials
 from tfinspect.monitor.recording import Recording
 from tfinspect.monitor.scanner import Scanner
 from tfinspect.options import Options
-from tfinspect.private import data_private
+from tfinspect.private import data_private, keras_private
 from tfinspect.record import CallKind
 from tfinspect.record.scan import OnProgress, Scan, ScanProgress
 from tfinspect.run import Run
@@ -43,7 +43,7 @@ class _OpenScan:
 
 
 def scan(model: keras.Model, data: Data, options: Options, on_progress: OnProgress) -> Run:
-    if not isinstance(model, keras.Model):
+    if not keras_private.is_model(model):
         raise TypeError(f"scan() takes a Keras model first, but received {type(model).__name__}.")
     refuse_tpu(model)
     reader = _reader(_preprocessed(model, data), _batch_size(data.batch_size))
@@ -128,7 +128,8 @@ def _preprocessed(model: keras.Model, data: Data) -> Data:
 
 def _reader(data: Data, batch_size: int) -> Reader:
     x, y, sample_weight = (data.parts[part] for part in batch.KERAS_PARTS)
-    if not isinstance(x, tf.data.Dataset | keras.utils.PyDataset | Iterator):
+    is_indexed = isinstance(x, keras_private.classes().py_dataset)
+    if not (is_indexed or isinstance(x, tf.data.Dataset | Iterator)):
         if x is None or not data_private.are_arrays(x, y, sample_weight):
             raise TypeError(
                 "scan() takes arrays, frames, a tf.data.Dataset, a PyDataset or a generator, "
@@ -143,7 +144,7 @@ def _reader(data: Data, batch_size: int) -> Reader:
         )
     if isinstance(x, tf.data.Dataset):
         return Pipeline(x)
-    if isinstance(x, keras.utils.PyDataset):
+    if is_indexed:
         return readers.Batches(x)
     return readers.Generated(x)
 
@@ -166,17 +167,19 @@ def _trials(model: keras.Model, first: Lot, sizes_differ: bool) -> tuple[CallKin
             raise
         return kind, trials
 
-    is_stock = all(
-        getattr(type(model), name) is getattr(keras.Model, name)
-        for name in ("train_step", "compute_loss")
-    )
-    has_targets = batch.keras_parts(first.data)["y"] is not None
-    if not model.compiled or (is_stock and model.loss is not None and not has_targets):
+    if not keras_private.is_compiled(model):
+        return traced("predict")
+    has_loss = model.loss not in (None, {})
+    if (
+        keras_private.has_stock_step(model)
+        and has_loss
+        and batch.keras_parts(first.data)["y"] is None
+    ):
         return traced("predict")
     try:
         return traced("fit")
     except (ValueError, NotImplementedError) as error:
         # Only tracing shows whether a layer adds a loss.
-        if model.loss is None and "No loss to compute" in str(error):
+        if not has_loss and keras_private.found_no_loss(error):
             return traced("predict")
         raise

@@ -1,23 +1,37 @@
-"""The steps of a `tf_keras` model, whose functions take their batch from the iterator themselves.
+"""The steps of a `tf_keras` model, whose functions take their batches from an iterator themselves.
 
-Keras's own trace runs, since a second one would give its dropout other seeds. The batch leaves it
-as a draw.
+The batch is taken first, so that it is known even if the step raises. It then goes into a copy of
+Keras's own trace, since a second trace would give a seeded layer other seeds.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import keras
 import tensorflow as tf
 
 from tfinspect import guard
 from tfinspect.execute import batch, router, variables
+from tfinspect.execute.compiled import Compiled
 from tfinspect.execute.eager import Eager, EagerSteps
-from tfinspect.execute.job import Execution, Job, NotWatchableError, Outcome, Single
-from tfinspect.execute.keras_steps import Turn
+from tfinspect.execute.executable import Executable
+from tfinspect.execute.job import Execution, Grouped, Job, NotWatchableError, Single
+from tfinspect.execute.keras_steps import KerasLoop, Turn, joined, take
+from tfinspect.execute.requeue import Requeue
 from tfinspect.execute.router import Router
+from tfinspect.graph import tracing
+from tfinspect.graph.body import Body, Label, Op, parse
+from tfinspect.graph.program import Program
+from tfinspect.graph.variants import Tap, Variant
 from tfinspect.private import keras_private, tf_private
+from tfinspect.private.tf_private import Tensor
 from tfinspect.record import CallKind
+from tfinspect.replay import kernels
+
+_STRATEGY = "A tf_keras model ran unwatched, because it has a strategy."
+_RAN_OUT = "The last steps before the data ran out ran unwatched, as they made no whole execution."
 
 
 class Keras2Steps:
@@ -26,18 +40,40 @@ class Keras2Steps:
     def __init__(
         self, model: Any, function: Any, kind: CallKind, eager: Callable[[], EagerSteps]
     ) -> None:
-        self.function, self._model, self._eager = function, model, eager
+        self.function, self._model, self._kind, self._eager = function, model, kind, eager
         self._router = Router(function, kind, model.name)
         self._is_compiled = isinstance(function, tf.types.experimental.PolymorphicFunction)
-        self._count = keras_private.steps_per_execution_of_keras_2(model)
         self._latest: tuple[Any, Job] | None = None
+        self._of_one_step: Router | None = None
+        self._loops: dict[int, KerasLoop] = {}
+        self._requeues: dict[int, Requeue] = {}
 
     def turns(self, source: Any, from_dataset: bool) -> Sequence[Turn]:
-        plain = partial(self.function, source)
-        if self._count > 1 or not isinstance(source, tf.data.Iterator):
-            return [Turn(_refuse, plain, self._count)]
-        if self._is_compiled and not tf.config.functions_run_eagerly():
-            return [Turn(partial(self._compiled, source), plain)]
+        count = keras_private.steps_per_execution_of_keras_2(self._model)
+        if not isinstance(source, tf.data.Iterator):
+            return [Turn(partial(_refuse, _STRATEGY), partial(self.function, source), count)]
+        if not self._is_compiled or tf.config.functions_run_eagerly():
+            return self._eager_turns(source)
+        try:
+            job = self._job_on(source)
+        except NotWatchableError as error:
+            return [Turn(partial(_refuse, str(error)), partial(self.function, source), count)]
+        if _fetch_of(job.executable.program) is None:
+            return self._through_loop(source, count)
+        if job.executable not in _given_batch:
+            _given_batch[job.executable] = _GivenBatch(job)
+        with guard.users_errors():
+            data = next(source)
+        plain = partial(self._plain, source.element_spec, [data])
+        return [Turn(partial(self._execution, job, source.element_spec, data, plain), plain)]
+
+    def result(self, results: Sequence[Any]) -> Any:
+        if self._kind != "predict" or len(results) == 1:
+            return results[-1]
+        return keras.tree.map_structure(joined, *results)
+
+    def _eager_turns(self, source: Any) -> list[Turn]:
+        """Keras refuses to run several steps per execution eagerly."""
         with guard.users_errors():
             data = next(source)
 
@@ -49,37 +85,87 @@ class Keras2Steps:
             Turn(lambda: Eager(self._eager(), step, data, batch.keras_parts(data), known), step)
         ]
 
-    def result(self, results: Sequence[Any]) -> Any:
-        return results[-1]
-
-    def _compiled(self, iterator: Any) -> Execution:
+    def _job_on(self, iterator: Any) -> Job:
         if self._latest is None or self._latest[0] is not iterator:
             concrete = router.trace(self.function, (iterator,), {})
             self._latest = iterator, self._router.job(concrete, (iterator,), {}, None, {})
-        return _FromIterator(self._latest[1], iterator.element_spec)
+        return self._latest[1]
+
+    def _execution(self, job: Job, spec: Any, data: Any, plain: Callable[[], Any]) -> Execution:
+        executable, tensors = _given_batch[job.executable], tf_private.to_flat(spec, data)
+        held = batch.Batch(data, batch.keras_parts(data), job.batch().inputs + tensors)
+        rows, size = batch.row_count(held.parts), sum(map(batch.size_of, tensors))
+        job = Job(executable, job.variables, rows, size, lambda: held, job.concrete)
+        # A seeded kernel that has run holds its place in the stream, which a copy would lose.
+        has_run = executable.seeded and not tracing.was_labelled(job.concrete)
+        return Grouped([job], plain) if has_run else Single(job)
+
+    def _plain(self, spec: Any, batches: list[Any], count: int = 1) -> Any:
+        """Keras's function itself, on batches that have been taken for `count` steps."""
+        if count not in self._requeues:
+            self._requeues[count] = Requeue(spec, count)
+        return self.function(self._requeues[count].iterator_of(batches))
+
+    def _through_loop(self, iterator: Any, count: int) -> list[Turn]:
+        """Under `steps_per_execution`. Keras has no function for one step, so one is made."""
+        if self._of_one_step is None:
+            step = keras_private.step_on_batch(self._model, self._kind)
+            self._of_one_step = Router(step, self._kind, self._model.name)
+        if count not in self._loops:
+            self._loops[count] = KerasLoop(self._of_one_step, iterator, count)
+        loop = self._loops[count]
+        # Where the data runs out, Keras's loop raises after the steps that it could run.
+        ran_out = partial(_refuse, _RAN_OUT)
+        if loop.requeue is not None:
+            turns = loop.together(self.function, iterator)
+            return [t if t.steps == count else t._replace(watched=ran_out) for t in turns]
+        batches = list(take(iterator, count))
+        if 0 < len(batches) < count:
+            plain = partial(self._plain, iterator.element_spec, batches, count)
+            return [Turn(ran_out, plain, len(batches))]
+        step, arguments = self._of_one_step.function, self._of_one_step.keras_arguments
+        return [Turn(partial(_single, loop, d), partial(step, *arguments(d))) for d in batches]
 
 
-class _FromIterator(Single):
-    """A step whose batch is known once it has run."""
+class _GivenBatch(Compiled):
+    """A trace with further inputs in the place of what it takes from its iterator."""
 
-    def __init__(self, job: Job, spec: Any) -> None:
-        super().__init__(job)
-        self._spec = spec
+    def __init__(self, job: Job) -> None:
+        real, name = job.executable.program, tf_private.function_name(job.concrete)
+        fetch = _fetch_of(real)
+        assert fetch is not None
+        self._fetch = fetch
+        self._variant = Variant(real, name, feeds=[Tap((), ref) for ref in fetch.outputs])
+        labels = {name: _labels(name, body) for name, body in real.bodies.items()}
+        top = parse(tf_private.function_def(self._variant.name), _labels(name, real.top))
+        super().__init__(
+            job.concrete, Program(top, labels, real.kind, real.model), job.batch().inputs
+        )
+        self._name = self._variant.name
 
-    def outcome(self, raised: bool) -> Outcome:
-        outcome, job = super().outcome(raised), self._job
-        top = job.executable.program.top
-        fetch = next(op for op in top.ops if op.type == "IteratorGetNext")
-        drawn = {tap.ref: tensor for tap, tensor in outcome.tapped.items() if not tap.path}
-        if not drawn.keys() >= set(fetch.outputs):
-            return outcome
-        data = tf_private.from_flat(self._spec, [drawn[ref] for ref in fetch.outputs])
-        held = batch.Batch(data, batch.keras_parts(data), job.batch().inputs)
-        job = job._replace(rows=batch.row_count(held.parts), batch=lambda: held)
-        return outcome._replace(jobs=(job,))
+    def _completion(self) -> Callable[[list[Tensor]], list[Tensor]]:
+        fetch = self._fetch
+        return lambda inputs: [*inputs, *kernels.run(fetch, inputs[:1])]
 
 
-def _refuse() -> Execution:
-    raise NotWatchableError(
-        "A tf_keras model ran unwatched, because it has a strategy or steps_per_execution above 1."
-    )
+_given_batch: WeakKeyDictionary[Executable, _GivenBatch] = WeakKeyDictionary()
+
+
+def _fetch_of(program: Program) -> Op | None:
+    """The op that takes the batch, if the function runs one step and no loop of them."""
+    if any("IteratorGetNext" in p.op.type for p in program.places if not p.direct):
+        return None
+    return next((op for op in program.top.ops if op.type == "IteratorGetNext"), None)
+
+
+def _labels(function: str, body: Body) -> list[Label]:
+    by_name = {op.name: op.label for op in body.ops}
+    return [by_name[node.name] for node in tf_private.function_def(function).node_def]
+
+
+def _single(loop: KerasLoop, data: Any) -> Execution:
+    return Single(loop.job(data))
+
+
+def _refuse(reason: str) -> Execution:
+    raise NotWatchableError(reason)

@@ -46,7 +46,7 @@ class KerasSteps:
         self._loops_in_graph = kind != "predict" and (
             self._count > 1 or keras_private.compiles_its_iterator(function)
         )
-        self._loop: _Loop | None = None
+        self._loop: KerasLoop | None = None
 
     def turns(self, source: Any, from_dataset: bool) -> Sequence[Turn]:
         """`source` is what Keras passes to the function. No turn means that the data has ended."""
@@ -61,7 +61,7 @@ class KerasSteps:
             elif self._loops_in_graph and not is_eager:
                 return self._through_loop(source)
             else:
-                batches = list(_take(source, self._count))
+                batches = list(take(source, self._count))
         except NotWatchableError as error:
             return [Turn(partial(_raise, error), partial(self.function, source), self._count)]
         if is_eager:
@@ -74,7 +74,7 @@ class KerasSteps:
         """What the function would have given for all the turns together."""
         if self._kind != "predict" or len(results) == 1:
             return results[-1]
-        return keras.tree.map_structure(_joined, *results)
+        return keras.tree.map_structure(joined, *results)
 
     def _singly(self, batches: Sequence[Any], execution: Callable[[Any], Execution]) -> list[Turn]:
         return [Turn(partial(execution, data), partial(self.function, [data])) for data in batches]
@@ -108,37 +108,14 @@ class KerasSteps:
         if self._loop is None:
             # Keras's own trace comes first, since it builds the variables.
             router.trace(keras_private.many_steps(self.function), (iterator,), {})
-            self._loop = _Loop(self._router, iterator, self._count)
-        loop = self._loop
-        if loop.requeue is None:
-            batches = list(_take(iterator, self._count))
-            return self._singly(batches, lambda data: Single(loop.job(data)))
-        with guard.users_errors(tf.errors.OpError):
-            held, rows = loop.requeue.take(iterator)
-        requeue = loop.requeue
-
-        def together() -> Any:
-            return self.function(requeue.iterator(held, len(rows)))
-
-        execution = partial(loop.grouped, held, rows, together)
-        return [Turn(execution, together, len(rows))] if rows else []
+            self._loop = KerasLoop(self._router, iterator, self._count)
+        if self._loop.requeue is None:
+            job = self._loop.job
+            return self._singly(list(take(iterator, self._count)), lambda data: Single(job(data)))
+        return self._loop.together(self.function, iterator)
 
 
-def job_for(model: keras.Model, kind: CallKind, data: Any) -> Job:
-    """A model's step on one batch, compiled even if the model runs eagerly. Nothing runs yet."""
-    if kind != "predict" and not model.compiled:
-        raise ValueError(
-            f'A step of {kind} needs a compiled model. Call compile() on "{model.name}".'
-        )
-    name = f"{keras_private.NAMES[kind]}_function"
-    getattr(model, f"make_{name}")()
-    step = vars(model)[name] if kind == "predict" else keras_private.one_step(vars(model)[name])
-    if not isinstance(step, tf.types.experimental.PolymorphicFunction):
-        step = tf.function(step, autograph=False)
-    return Router(step, kind, model.name).keras_job(data)
-
-
-class _Loop:
+class KerasLoop:
     """The step inside Keras's compiled loop, by the trace that the loop made for its iterator."""
 
     def __init__(self, of_step: Router, iterator: Any, count: int) -> None:
@@ -154,7 +131,19 @@ class _Loop:
     def job(self, data: Any) -> Job:
         return self._router.dataset_job(data, self._concrete)
 
-    def grouped(self, held: Any, rows: list[int], together: Callable[[], Any]) -> Execution:
+    def together(self, function: Any, iterator: Any) -> list[Turn]:
+        """The next batches, as one execution of Keras's own `function`."""
+        requeue = self.requeue
+        assert requeue is not None
+        with guard.users_errors(tf.errors.OpError):
+            held, rows = requeue.take(iterator)
+
+        def run() -> Any:
+            return function(requeue.iterator(held, len(rows)))
+
+        return [Turn(partial(self._grouped, held, rows, run), run, len(rows))] if rows else []
+
+    def _grouped(self, held: Any, rows: list[int], together: Callable[[], Any]) -> Execution:
         def unpack(position: int) -> batch.Batch:
             assert self.requeue is not None
             return self.job(self.requeue.batch(held, position)).batch()
@@ -187,7 +176,7 @@ def _raise(error: Exception) -> Execution:
     raise error
 
 
-def _take(iterator: Any, count: int) -> Iterator[Any]:
+def take(iterator: Any, count: int) -> Iterator[Any]:
     with guard.users_errors():
         for _ in range(count):
             optional = iterator.get_next_as_optional()
@@ -196,7 +185,7 @@ def _take(iterator: Any, count: int) -> Iterator[Any]:
             yield optional.get_value()
 
 
-def _joined(*pieces: Any) -> Any:
+def joined(*pieces: Any) -> Any:
     if isinstance(pieces[0], tf.SparseTensor):
         return tf.sparse.concat(0, list(pieces))
     return tf.concat(pieces, 0) if pieces[0].shape.rank else tf.stack(pieces)

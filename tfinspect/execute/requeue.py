@@ -48,6 +48,12 @@ class Requeue:
         tf.raw_ops.AssignVariableOp(resource=self._cursor, value=self._start)
         return self._endless if count == self._count else iter(self._dataset.take(count))
 
+    def iterator_of(self, batches: list[Any]) -> Any:
+        """The same for batches that were taken in another way."""
+        optionals = map(tf.experimental.Optional.from_value, batches)
+        wrapped = [tf_private.to_flat(self._optional, each)[0] for each in optionals]
+        return self.iterator(tf.raw_ops.Pack(values=wrapped), len(batches))
+
     def batch(self, batches: Tensor, position: int) -> Any:
         return _unwrap(self._optional, batches[position])
 

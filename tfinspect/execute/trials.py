@@ -91,12 +91,11 @@ class Trials:
 
 def _own_step(model: keras.Model, kind: CallKind, like: Any) -> Any:
     """A twin of the function that Keras runs for a batch, so that Keras's own gets no new trace."""
-    if kind == "predict":
-        model.make_predict_function()
-        function = model.predict_function
-    else:
-        model.make_train_function()
-        function = keras_private.one_step(model.train_function)
+    if kind != "predict" and not keras_private.is_compiled(model):
+        raise ValueError(
+            f'A step of {kind} needs a compiled model. Call compile() on "{model.name}".'
+        )
+    function = keras_private.step_on_batch(model, kind)
     if not isinstance(function, tf.types.experimental.PolymorphicFunction):
         return tf.function(function, autograph=False, reduce_retracing=True)
     # Until Keras has traced the step, it would see any later edit of the model. So must a scan.

@@ -37,7 +37,7 @@ def trace(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Concret
 
 def trace_aside(twin: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Concrete:
     """Make a trace that the user's call would not have made, and leave no mark of it."""
-    with own_random_streams(), keras_private.name_counters_kept():
+    with own_random_streams(), keras_private.name_counters_kept(), keras_private.layer_seeds_kept():
         return _labelled(twin, args, kwargs)
 
 

@@ -8,6 +8,7 @@ import copy
 import functools
 import inspect
 import sys
+import threading
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
@@ -33,6 +34,7 @@ class Classes(NamedTuple):
     metric: tuple[Any, ...]
     optimizer: tuple[Any, ...]
     callback: tuple[Any, ...]
+    py_dataset: tuple[Any, ...]
 
 
 def _keras_2() -> Any:
@@ -56,6 +58,7 @@ def _classes(old: Any) -> Classes:
         tuple(package.metrics.Metric for package in packages),
         (*(package.optimizers.Optimizer for package in packages), *legacy),
         tuple(package.callbacks.Callback for package in packages),
+        tuple(package.utils.Sequence for package in packages),
     )
 
 
@@ -95,13 +98,73 @@ def after_last_batch(model: type) -> str:
 
 def variables_of(model: Any) -> list[Any]:
     """Those of a model, its metrics and its optimizer."""
-    own = getattr(getattr(model, "optimizer", None), "variables", ())
     if not is_keras_2(model):
-        return [*model.variables, *model.metrics_variables, *own]
-    return [*(model.variables if model.built else ()), *(own() if callable(own) else own)]
+        return [*model.variables, *model.metrics_variables, *optimizer_variables(model)]
+    return [*(model.variables if model.built else ()), *optimizer_variables(model)]
+
+
+def optimizer_variables(model: Any) -> list[Any]:
+    """Keras 2 does not list the learning rate or the loss scale among them."""
+    optimizer: Any = getattr(model, "optimizer", None)
+    own = getattr(optimizer, "variables", ())
+    if not is_keras_2(model) or optimizer is None:
+        return list(own)
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    scaling = getattr(getattr(optimizer, "_loss_scale", None), "_weights", {}).values()
+    rate = getattr(inner, "_hyper", {}).get("learning_rate", getattr(inner, "_learning_rate", None))
+    unlisted = (value for value in (rate, *scaling) if isinstance(value, tf.Variable))
+    return [*(own() if callable(own) else own), *unlisted]
+
+
+def is_compiled(model: Any) -> bool:
+    return bool(model._is_compiled if is_keras_2(model) else model.compiled)
+
+
+def has_stock_step(model: Any) -> bool:
+    """Whether its training step and its loss are Keras's own."""
+    base = next(base for base in classes().model if isinstance(model, base))
+    names = "train_step", "compute_loss"
+    return all(getattr(type(model), name) is getattr(base, name) for name in names)
+
+
+def found_no_loss(error: Exception) -> bool:
+    return any(words in str(error) for words in ("No loss to compute", "No loss found"))
+
+
+def build_optimizer(model: Any) -> None:
+    """Give it its variables, under the names that they get in a first step."""
+    optimizer = model.optimizer
+    with model.distribute_strategy.scope():
+        if not is_keras_2(model):
+            if not optimizer.built:
+                optimizer.build(model.trainable_variables)
+        elif hasattr(optimizer, "_create_all_weights"):  # One of `optimizers.legacy`.
+            with tf.name_scope(optimizer._name):
+                optimizer._create_all_weights(model.trainable_variables)
+        else:
+            optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+            with tf.name_scope(optimizer.name):
+                optimizer.build(model.trainable_variables)
+
+
+def step_on_batch(model: Any, kind: CallKind) -> Any:
+    """The function that runs one batch of a fit or an evaluation, or a list of them to predict."""
+    if not is_keras_2(model):
+        name = f"{NAMES[kind]}_function"
+        getattr(model, f"make_{name}")()
+        return vars(model)[name] if kind == "predict" else one_step(vars(model)[name])
+
+    # Keras 2 has none, since its functions take an iterator.
+    def step(data: Any) -> Any:
+        result = getattr(model, f"{NAMES[kind]}_step")(data[0] if kind == "predict" else data)
+        getattr(model, f"_{NAMES[kind]}_counter").assign_add(1)
+        return result
+
+    return tf.function(step, jit_compile=model.jit_compile or None, reduce_retracing=True)
 
 
 def steps_per_execution_of_keras_2(model: Any) -> int:
+    """It is lowered for an epoch's last execution."""
     count = model._steps_per_execution
     return 1 if count is None else int(count.numpy())
 
@@ -170,3 +233,37 @@ def name_counters_kept() -> Iterator[None]:
         yield
     finally:
         global_state.set_global_attribute("object_name_uids", before)
+
+
+@contextlib.contextmanager
+def layer_seeds_kept() -> Iterator[None]:
+    """Undo this thread's counting in Keras 2's seeded layers, which take a seed for each trace.
+
+    A function that makes variables is traced twice. The first count stands, since the user's own
+    function, which finds them made, is then traced once less.
+    """
+    if _keras_2() is None:
+        yield
+        return
+    generators, thread = sys.modules["tf_keras.src.backend"].RandomGenerator, threading.get_ident()
+    next_seed, seeds_before = generators.make_legacy_seed, dict[Any, dict[Any, Any]]()
+
+    def noting(generator: Any) -> Any:
+        if threading.get_ident() == thread:
+            seeds_before.setdefault(_outermost_trace(), {}).setdefault(generator, generator._seed)
+        return next_seed(generator)
+
+    generators.make_legacy_seed = noting
+    try:
+        yield
+    finally:
+        generators.make_legacy_seed = next_seed
+        for generator, seed in next(reversed(seeds_before.values()), {}).items():
+            generator._seed = seed
+
+
+def _outermost_trace() -> Any:
+    graph = tf.compat.v1.get_default_graph()
+    while graph.building_function and graph.outer_graph.building_function:
+        graph = graph.outer_graph
+    return graph

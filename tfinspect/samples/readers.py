@@ -100,7 +100,8 @@ class Batches(Reader):
     sizes_differ = runs_python = True
 
     def __init__(self, dataset: keras.utils.PyDataset) -> None:
-        self._dataset, self.total = dataset, dataset.num_batches
+        self._dataset = dataset
+        self.total = dataset.num_batches if hasattr(dataset, "num_batches") else len(dataset)
         if self.total is None:
             raise ValueError(
                 "This PyDataset is endless: its `num_batches` is None. Give it a length, or scan "

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from tfinspect.execute import batch
+from tfinspect.private import keras_private
 from tfinspect.private.data_private import Stage
 from tfinspect.record import Array, Evidence, as_real, is_numeric
 from tfinspect.samples import readers
@@ -24,7 +24,7 @@ _GLANCE = 16
 
 
 def can_search(x: Any) -> bool:
-    return isinstance(x, tf.data.Dataset | keras.utils.PyDataset)
+    return isinstance(x, (tf.data.Dataset, *keras_private.classes().py_dataset))
 
 
 class Search:
