@@ -6,6 +6,7 @@ import warnings
 import keras
 import pytest
 import tensorflow as tf
+import tf_keras
 
 import tfinspect
 from tests.models import Apply, assert_identical, data, fit, net, state
@@ -71,19 +72,58 @@ def custom_loop():
     return model, lambda: [step(x) for x in (data()[0][:4], data()[0][4:8])]
 
 
+def predictions_in_groups():
+    model = net(steps_per_execution=2)
+    return model, lambda: model.predict(data()[0], batch_size=8, verbose=0)
+
+
+def own_step(wrap):
+    model, x = net(), tf.constant(data()[0])
+
+    @wrap
+    def step():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(model(x))
+        model.optimizer.apply(tape.gradient(loss, model.weights), model.weights)
+
+    step()
+    return model, lambda: (step(), step())
+
+
+def fit_of_keras_2():
+    tf_keras.utils.set_random_seed(0)
+    model = tf_keras.Sequential([tf_keras.Input((4,)), tf_keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    return model, lambda: fit(model, *data())
+
+
 PROGRAMS = [
     plain_fit,
     fit_after_an_unwatched_one,
     custom_loop,
     lambda: plain_fit(steps_per_execution=2),
     lambda: plain_fit(run_eagerly=True),
+    predictions_in_groups,
+    lambda: own_step(tf.function),
+    lambda: own_step(lambda step: step),
+    fit_of_keras_2,
 ]
+NEVER_RAISING = {"classes", "are_symbolic", "call_frame"}
+"""They read public attributes, and compare a name."""
+FOR_SCAN_AND_RETRY = {
+    "step_on_batch",
+    "is_compiled",
+    "has_stock_step",
+    "found_no_loss",
+    "build_optimizer",
+}
 PRIVATE_NAMES = [
     (module, name)
     for module in (tf_private, keras_private)
     for name, value in vars(module).items()
     if name[0] != "_" and getattr(value, "__module__", None) == module.__name__
     if callable(value) and not inspect.isclass(value)
+    if name not in NEVER_RAISING | FOR_SCAN_AND_RETRY
 ]
 
 

@@ -10,10 +10,10 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
-from tfinspect import guard
 from tfinspect.entry import loop, patches
 from tfinspect.entry.loop import Loop, TapeLoop
 from tfinspect.graph import tracing
+from tfinspect.guard import Guard
 from tfinspect.monitor.recording import Recording
 from tfinspect.private import keras_private, tf_private
 
@@ -26,16 +26,19 @@ class Host(Protocol):
     """A watcher, which keeps the loops that are found here."""
 
     thread: int
+    guard: Guard
 
     def loop_for(self, subject: Any, kind: str, new: Callable[[Recording], Any]) -> Any: ...
 
 
-def _host(patch: patches.ClassPatch) -> Any:
+def _host(patch: patches.ClassPatch) -> Host | None:
     """Who watches what this thread is about to run. Nobody, if that is part of something else."""
     if not tf.executing_eagerly() or patches.innermost() or loop.is_in_step():
         return None
-    host = patch.user_of_this_thread()
-    if host is not None and host.thread != threading.get_ident():
+    host: Host | None = patch.user_of_this_thread()
+    if host is None or host.guard.failed:
+        return None
+    if host.thread != threading.get_ident():
         # Such threads feed a pipeline or a Keras call with data.
         is_native = type(threading.current_thread()).__name__ == "_DummyThread"
         if is_native or patches.is_attached_on(host.thread):
@@ -48,8 +51,9 @@ def _function_call(call: Callable[..., Any]) -> Callable[..., Any]:
     def watched(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         found = None
-        with guard.Guard(lambda reason: None):
-            found = _loop_of_function(function, args, kwargs)
+        if (host := _host(functions)) is not None:
+            with host.guard:
+                found = _loop_of_function(host, function, args, kwargs)
         if found is None:
             return call(function, *args, **kwargs)
         return found.call_function(function, args, kwargs, partial(call, function, *args, **kwargs))
@@ -57,9 +61,8 @@ def _function_call(call: Callable[..., Any]) -> Callable[..., Any]:
     return watched
 
 
-def _loop_of_function(function: Any, args: Any, kwargs: dict[str, Any]) -> Loop | None:
-    host = _host(functions)
-    if host is None or tf.config.functions_run_eagerly() or _is_helper(function):
+def _loop_of_function(host: Host, function: Any, args: Any, kwargs: dict[str, Any]) -> Loop | None:
+    if tf.config.functions_run_eagerly() or _is_helper(function):
         return None
     if loop.is_in_tape() or loop.is_in_replica():
         return None
@@ -89,7 +92,10 @@ def _model_call(call: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(call)
     def watched(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        found = guard.optional(partial(_loop_of_model, model, args, kwargs), None)
+        found = None
+        if (host := _host(eager_code)) is not None:
+            with host.guard:
+                found = _loop_of_model(host, model, args, kwargs)
         if found is None:
             return call(model, *args, **kwargs)
         return found.call_function(model, args, kwargs, partial(call, model, *args, **kwargs))
@@ -97,9 +103,8 @@ def _model_call(call: Callable[..., Any]) -> Callable[..., Any]:
     return watched
 
 
-def _loop_of_model(model: Any, args: Any, kwargs: dict[str, Any]) -> Loop | None:
-    host = _host(eager_code)
-    if host is None or keras_private.are_symbolic((args, kwargs)):
+def _loop_of_model(host: Host, model: Any, args: Any, kwargs: dict[str, Any]) -> Loop | None:
+    if keras_private.are_symbolic((args, kwargs)):
         return None
     if loop.is_in_tape() and not loop.is_in_replica():
         if (taping := loop.latest_tape_loop()) is not None:
@@ -117,9 +122,8 @@ def _tape_loop() -> TapeLoop | None:
     return loop.latest_tape_loop() if is_watched else None
 
 
-def _begin_step(caller: FrameType) -> None:
-    host = _host(eager_code)
-    if host is None or loop.is_in_tape() or loop.is_in_replica():
+def _begin_step(host: Host, caller: FrameType) -> None:
+    if loop.is_in_tape() or loop.is_in_replica():
         return
     loop.end_tape_step()
     code = caller.f_code
@@ -131,8 +135,9 @@ def _tape_enter(enter: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(enter)
     def watched(tape: Any) -> Any:
         __tracebackhide__ = True
-        with guard.Guard(lambda reason: None):
-            _begin_step(sys._getframe(1))
+        if (host := _host(eager_code)) is not None:
+            with host.guard:
+                _begin_step(host, sys._getframe(1))
         result = enter(tape)
         if (taping := _tape_loop()) is not None:
             taping.open_tapes += 1

@@ -33,6 +33,7 @@ METHODS: dict[str, CallKind] = {
     "test_on_batch": "evaluate",
     "predict_on_batch": "predict",
 }
+_OWN_CODE_UNWATCHED = "After a fault in tfinspect, custom steps and eager code were not watched."
 
 
 class Watcher:
@@ -46,6 +47,8 @@ class Watcher:
         self.loops: dict[tuple[int, Hashable, threading.Thread], KerasCall | Loop] = {}
         """The calls of one function or model on one thread are the steps of one call."""
         self._lock = threading.RLock()
+        self.guard = guard.Guard(_warn_of_own_code)
+        """For noticing custom steps and eager code. After a fault it notices no more."""
 
     def recording(self, on_batch: bool) -> Recording:
         """The one for a call that is beginning."""
@@ -53,8 +56,10 @@ class Watcher:
 
     def switch_on(self, outermost: bool = False) -> None:
         self.thread = threading.get_ident()
-        for patch in (_watchers, *self.own_code_patches):
-            patch.add(self, first=outermost)
+        _watchers.add(self, first=outermost)
+        with self.guard:
+            for patch in self.own_code_patches:
+                patch.add(self, first=outermost)
 
     def switch_off(self) -> None:
         self._stop_getting_calls()
@@ -104,6 +109,13 @@ class Watcher:
             recording.report()
 
 
+def _warn_of_own_code(reason: str) -> None:
+    guard.warn(
+        "tfinspect met a fault of its own, so custom steps and eager code go on unwatched "
+        f'({reason}). The "tfinspect" logger has the details.'
+    )
+
+
 class Session(Watcher):
     """A `with` block, all of whose calls make one run."""
 
@@ -136,11 +148,13 @@ class Session(Watcher):
         # The last steps of a loop are checked only now.
         late = self._recording.error(loops[-1].call) if loops and error is None else None
         self.end_loops()
+        for record in self._recording.run.calls[-1:] if self.guard.failed else ():
+            self._recording.note_gap(record, _OWN_CODE_UNWATCHED)
         self._recording.finish()
         if late is not None:
             raise late
         is_empty = not self._recording.run.calls and WatchedCall.last_step_at < self._began
-        if is_empty and error is None and not self._quiet:
+        if is_empty and error is None and not (self._quiet or self.guard.failed):
             guard.warn(
                 "tfinspect.capture watched nothing: no Keras model or GradientTape ran in it. "
                 "Wrap any other function in tfinspect.watch."

@@ -84,7 +84,7 @@ class Labeller:
             if kind := (kinds.get(id(frame.f_code)) or self._classify(frame.f_code))[0]:
                 if kind & _TRACING:
                     break
-                if kind & _GRADIENT and (forward := self._forward_op(frame)):
+                if kind & _GRADIENT and (forward := self._forward_op(frame, op)):
                     break
                 if kind & _USERS and site is None:
                     site = self._site(frame, op)
@@ -127,7 +127,7 @@ class Labeller:
             self._sites[where] = sites.site_at(*where)
         return self._sites[where]
 
-    def _forward_op(self, frame: FrameType) -> tuple[str | None, Label] | None:
+    def _forward_op(self, frame: FrameType, new: Any) -> tuple[str | None, Label] | None:
         if frame.f_code is self._landmarks.tape:
             return None, NO_LABEL
         names = frame.f_locals
@@ -137,6 +137,8 @@ class Labeller:
         op = names.get("op")
         if op is None or not hasattr(op, "graph"):
             return None, NO_LABEL
+        if new is not None and new.graph is getattr(op.graph, "outer_graph", None):
+            return None  # It was put outside the loop, so it belongs to the loop as a whole.
         return op.type, label_of(op)
 
 
