@@ -13,12 +13,14 @@ from tests.models import (
     is_finite,
     length_net,
     log_net,
+    net,
     spoilt,
     state,
     watched_fit,
 )
 from tfinspect.execute import variables
 from tfinspect.execute.compiled import Compiled
+from tfinspect.execute.tee import Tee
 from tfinspect.monitor.pace import Pace
 from tfinspect.private import tf_private
 from tfinspect.replay import kernels
@@ -124,6 +126,23 @@ def test_a_step_with_no_room_beside_its_snapshot_runs_again(monkeypatch, on_devi
     keras.utils.set_random_seed(0)
     reference, (x, y) = log_net(optimizer="adam"), data(160)
     fit(reference, x[: 19 * 8], y[: 19 * 8])
+    assert_identical(state(model), state(reference))
+
+
+@pytest.mark.usefixtures("long_windows", "on_device")
+def test_a_group_of_steps_with_no_room_runs_again_on_the_same_batches(monkeypatch):
+    run, executions = Tee.run, iter(range(1000))
+
+    def short_of_memory(*arguments):
+        results = run(*arguments)
+        return out_of_memory() if next(executions) == 2 else results
+
+    monkeypatch.setattr(Tee, "run", short_of_memory)
+    model = net(optimizer="adam", steps_per_execution=3)
+    assert watched_fit(model, *data(160)).calls[0].step_count == 20
+    keras.utils.set_random_seed(0)
+    reference = net(optimizer="adam", steps_per_execution=3)
+    fit(reference, *data(160))
     assert_identical(state(model), state(reference))
 
 

@@ -138,3 +138,22 @@ def test_steps_that_run_one_by_one_use_the_trace_that_keras_made():
         return net(*middle, jit_compile=True, steps_per_execution=2)
 
     assert_unchanged(build, lambda model: fit(model, X, Y).history)
+
+
+@pytest.mark.parametrize("bad_batch", [4, 6])
+def test_a_pipeline_that_raises_within_an_execution_leaves_the_same_weights(bad_batch):
+    def checked(number, batch):
+        tf.debugging.assert_none_equal(number, tf.constant(bad_batch, "int64"))
+        return batch
+
+    def weights_after(setting):
+        keras.utils.set_random_seed(0)
+        model = net(steps_per_execution=4)
+        batches = tf.data.Dataset.from_tensor_slices(data(80)).batch(8).enumerate().map(checked)
+        with pytest.raises(tf.errors.InvalidArgumentError), setting():
+            model.fit(batches, verbose=0, shuffle=False)
+        return state(model)
+
+    assert_identical(weights_after(tfinspect.capture), weights_after(contextlib.nullcontext))
+    assert tfinspect.last().calls[0].step_count == bad_batch
+    assert tfinspect.last().origin is None

@@ -10,7 +10,6 @@ import tf_keras
 
 import tfinspect
 from tests.models import Apply, assert_identical, data, fit, net, state
-from tfinspect.execute import requeue
 from tfinspect.private import keras_private, tf_private
 
 
@@ -129,7 +128,6 @@ PRIVATE_NAMES = [
 
 def outcome_of(program):
     keras.utils.set_random_seed(0)
-    requeue._taker.cache_clear()
     model, train = program()
     with warnings.catch_warnings(record=True) as caught, tfinspect.capture():
         warnings.simplefilter("always")

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfinspect import guard
 from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Tensor
 from tfinspect.replay.step import Feed
@@ -38,6 +39,15 @@ class Leaf(NamedTuple):
     def name(self) -> str:
         keys = (json.dumps(key, ensure_ascii=False, default=str) for key in self.path[1:])
         return str(self.path[0]) + "".join(f"[{key}]" for key in keys)
+
+
+def take(iterator: Any, count: int) -> list[Any]:
+    """The next batches, in the way that Keras takes them. Fewer where the data ends."""
+    batches: list[Any] = []
+    with guard.users_errors():
+        while len(batches) < count and (optional := iterator.get_next_as_optional()).has_value():
+            batches.append(optional.get_value())
+    return batches
 
 
 def keras_parts(batch: Any) -> dict[str, Any]:

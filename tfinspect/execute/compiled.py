@@ -95,6 +95,13 @@ class Compiled(Executable):
         indices = [tap for check in self.index_checks for tap in check.taps.values()]
         return [*indices, *self._nan_tests, *self.draws] if self._may_tap else []
 
+    def runs_singly(self, count: int) -> bool:
+        """Draws and indices cannot be tapped inside Keras's loop, so such steps run one by one.
+
+        Not with seeded kernels, though: their streams live in the function that Keras runs.
+        """
+        return bool(self.needed_taps or count == 1) and not self.seeded
+
     def variables_among(self, inputs: Sequence[Tensor]) -> dict[int, Variable]:
         return {
             i: Variable(inputs[i], self._names.get(id(inputs[i]), f"variable {i}"), use)

@@ -54,6 +54,7 @@ class Outcome(NamedTuple):
     """What an execution did."""
 
     jobs: Sequence[Job]
+    """Empty if it got no batch."""
     outputs: Sequence[Tensor] | None
     """The flat results of the last job. `None` if it raised or was interrupted."""
     tapped: Tapped
@@ -73,6 +74,14 @@ class Execution(Protocol):
 
     def outcome(self, raised: bool) -> Outcome:
         """What is known afterwards, whether it finished, `raised` in an op, or was interrupted."""
+
+
+class Turn(NamedTuple):
+    """One execution's share of the data, which must run one way or the other."""
+
+    watched: Callable[[], Execution]
+    plain: Callable[[], Any]
+    steps: int = 1
 
 
 class Single:
@@ -96,9 +105,14 @@ class Single:
 class Grouped:
     """The execution of several steps by a compiled loop of Keras's."""
 
-    def __init__(self, jobs: Sequence[Job], loop: Callable[[], Any]) -> None:
-        self.variables = jobs[0].variables.values()
-        self._jobs, self._loop = jobs, loop
+    def __init__(
+        self,
+        variables: Iterable[Variable],
+        loop: Callable[[], Any],
+        jobs: Callable[[], Sequence[Job]],
+    ) -> None:
+        """`jobs` tells afterwards which steps the loop took."""
+        self.variables, self._loop, self._jobs = variables, loop, jobs
         self._outputs: Sequence[Tensor] | None = None
 
     def run(self, with_shares: bool) -> Any:
@@ -108,4 +122,4 @@ class Grouped:
         return result
 
     def outcome(self, raised: bool) -> Outcome:
-        return Outcome(self._jobs, self._outputs, {})
+        return Outcome(self._jobs(), self._outputs, {})

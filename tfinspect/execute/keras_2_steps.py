@@ -17,8 +17,9 @@ from tfinspect.execute import batch, router, variables
 from tfinspect.execute.compiled import Compiled
 from tfinspect.execute.eager import Eager, EagerSteps
 from tfinspect.execute.executable import Executable
-from tfinspect.execute.job import Execution, Grouped, Job, NotWatchableError, Single
-from tfinspect.execute.keras_steps import KerasLoop, Turn, joined, take
+from tfinspect.execute.job import Execution, Grouped, Job, NotWatchableError, Single, Turn
+from tfinspect.execute.keras_loop import KerasLoop
+from tfinspect.execute.keras_steps import joined
 from tfinspect.execute.requeue import Requeue
 from tfinspect.execute.router import Router
 from tfinspect.graph import tracing
@@ -46,7 +47,7 @@ class Keras2Steps:
         self._latest: tuple[Any, Job] | None = None
         self._of_one_step: Router | None = None
         self._loops: dict[int, KerasLoop] = {}
-        self._requeues: dict[int, Requeue] = {}
+        self._requeue: Requeue | None = None
 
     def turns(self, source: Any, from_dataset: bool) -> Sequence[Turn]:
         count = keras_private.steps_per_execution_of_keras_2(self._model)
@@ -64,7 +65,7 @@ class Keras2Steps:
             _given_batch[job.executable] = _GivenBatch(job)
         with guard.users_errors():
             data = next(source)
-        plain = partial(self._plain, source.element_spec, [data])
+        plain = partial(self._plain, source.element_spec, data)
         return [Turn(partial(self._execution, job, source.element_spec, data, plain), plain)]
 
     def result(self, results: Sequence[Any]) -> Any:
@@ -98,13 +99,12 @@ class Keras2Steps:
         job = Job(executable, job.variables, rows, size, lambda: held, job.concrete)
         # A seeded kernel that has run holds its place in the stream, which a copy would lose.
         has_run = executable.seeded and not tracing.was_labelled(job.concrete)
-        return Grouped([job], plain) if has_run else Single(job)
+        return Grouped(job.variables.values(), plain, lambda: [job]) if has_run else Single(job)
 
-    def _plain(self, spec: Any, batches: list[Any], count: int = 1) -> Any:
-        """Keras's function itself, on batches that have been taken for `count` steps."""
-        if count not in self._requeues:
-            self._requeues[count] = Requeue(spec, count)
-        return self.function(self._requeues[count].iterator_of(batches))
+    def _plain(self, spec: Any, data: Any) -> Any:
+        """Keras's function itself, on a batch that has been taken already."""
+        self._requeue = self._requeue or Requeue(spec, 1)
+        return self.function(self._requeue.iterator([data]))
 
     def _through_loop(self, iterator: Any, count: int) -> list[Turn]:
         """Under `steps_per_execution`. Keras has no function for one step, so one is made."""
@@ -112,19 +112,18 @@ class Keras2Steps:
             step = keras_private.step_on_batch(self._model, self._kind)
             self._of_one_step = Router(step, self._kind, self._model.name)
         if count not in self._loops:
-            self._loops[count] = KerasLoop(self._of_one_step, iterator, count)
+            self._loops[count] = KerasLoop(self.function, self._of_one_step, iterator, count)
         loop = self._loops[count]
-        # Where the data runs out, Keras's loop raises after the steps that it could run.
-        ran_out = partial(_refuse, _RAN_OUT)
-        if loop.requeue is not None:
-            turns = loop.together(self.function, iterator)
-            return [t if t.steps == count else t._replace(watched=ran_out) for t in turns]
-        batches = list(take(iterator, count))
-        if 0 < len(batches) < count:
-            plain = partial(self._plain, iterator.element_spec, batches, count)
-            return [Turn(ran_out, plain, len(batches))]
+        batches = batch.take(iterator, count)
+        if not batches:
+            return []
+        together = loop.together(batches)
+        if len(batches) < count:  # Keras's loop then raises, after the steps that it could run.
+            return [together._replace(watched=partial(_refuse, _RAN_OUT))]
+        if not loop.runs_singly:
+            return [together]
         step, arguments = self._of_one_step.function, self._of_one_step.keras_arguments
-        return [Turn(partial(_single, loop, d), partial(step, *arguments(d))) for d in batches]
+        return [Turn(partial(loop.single, d), partial(step, *arguments(d))) for d in batches]
 
 
 class _GivenBatch(Compiled):
@@ -161,10 +160,6 @@ def _fetch_of(program: Program) -> Op | None:
 def _labels(function: str, body: Body) -> list[Label]:
     by_name = {op.name: op.label for op in body.ops}
     return [by_name[node.name] for node in tf_private.function_def(function).node_def]
-
-
-def _single(loop: KerasLoop, data: Any) -> Execution:
-    return Single(loop.job(data))
 
 
 def _refuse(reason: str) -> Execution:

@@ -4,32 +4,22 @@ Each runs on exactly the compiled code that Keras would have run.
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache, cached_property, partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tfinspect import guard
 from tfinspect.execute import batch, router, variables
 from tfinspect.execute.compiled import Compiled
 from tfinspect.execute.eager import Eager, EagerSteps
-from tfinspect.execute.job import Execution, Grouped, Job, NotWatchableError, Single
-from tfinspect.execute.requeue import Requeue
+from tfinspect.execute.job import Execution, Grouped, Job, NotWatchableError, Single, Turn
+from tfinspect.execute.keras_loop import KerasLoop
 from tfinspect.execute.router import Router
-from tfinspect.graph import tracing
+from tfinspect.execute.tee import Tee
 from tfinspect.private import keras_private, tf_private
-from tfinspect.private.tf_private import Concrete
 from tfinspect.record import CallKind
-
-
-class Turn(NamedTuple):
-    """Batches that have been taken from the data, and so must run one way or the other."""
-
-    watched: Callable[[], Execution]
-    plain: Callable[[], Any]
-    steps: int = 1
 
 
 class KerasSteps:
@@ -47,6 +37,7 @@ class KerasSteps:
             self._count > 1 or keras_private.compiles_its_iterator(function)
         )
         self._loop: KerasLoop | None = None
+        self._tee: Tee | None = None
 
     def turns(self, source: Any, from_dataset: bool) -> Sequence[Turn]:
         """`source` is what Keras passes to the function. No turn means that the data has ended."""
@@ -61,7 +52,7 @@ class KerasSteps:
             elif self._loops_in_graph and not is_eager:
                 return self._through_loop(source)
             else:
-                batches = list(take(source, self._count))
+                batches = batch.take(source, self._count)
         except NotWatchableError as error:
             return [Turn(partial(_raise, error), partial(self.function, source), self._count)]
         if is_eager:
@@ -83,7 +74,7 @@ class KerasSteps:
         def traced() -> Job:
             step = tf.function(getattr(self._step, "python_function", self._step), autograph=False)
             aside, tensors = Router(step, self._kind, self._model.name), batch.as_tensors(data)
-            return aside.keras_job(tensors, _trace_aside(aside, tensors))
+            return aside.keras_job(tensors, aside.trace_aside(tensors))
 
         step = partial(self.function, [data])
         known = partial(variables.of_model, self._model)
@@ -92,97 +83,43 @@ class KerasSteps:
     @cached_property
     def _aside(self) -> Router:
         """For predictions that really run several at a time. Its traces are tfinspect's own."""
-        return Router(tf_private.lasting_twin(self._step), self._kind, self._model.name)
+        twin = tf_private.kept_with(self._step, partial(tf_private.fresh_twin, self._step))
+        return Router(twin, self._kind, self._model.name)
 
     def _predictions(self, batches: list[Any]) -> list[Turn]:
         router.trace(self.function, (batches,), {})  # Keras's own trace builds the variables.
-        jobs = [self._aside.dataset_job(data, _trace_aside(self._aside, data)) for data in batches]
-        if _runs_singly(jobs[0].executable, len(jobs)):
+        jobs = [self._aside.dataset_job(data, self._aside.trace_aside(data)) for data in batches]
+        executable = jobs[0].executable
+        assert isinstance(executable, Compiled)
+        if executable.runs_singly(len(jobs)):
             pairs = zip(jobs, batches, strict=True)
             return [Turn(partial(Single, job), partial(self.function, [d])) for job, d in pairs]
         together = partial(self.function, batches)
-        return [Turn(partial(Grouped, jobs, together), together, len(jobs))]
+        grouped = partial(Grouped, jobs[0].variables.values(), together, lambda: jobs)
+        return [Turn(grouped, together, len(jobs))]
 
     def _through_loop(self, iterator: Any) -> list[Turn]:
-        """Keras's loop over an iterator is compiled, and only it gives Keras's exact numbers."""
-        if self._loop is None:
-            # Keras's own trace comes first, since it builds the variables.
-            router.trace(keras_private.many_steps(self.function), (iterator,), {})
-            self._loop = KerasLoop(self._router, iterator, self._count)
-        if self._loop.requeue is None:
-            job = self._loop.job
-            return self._singly(list(take(iterator, self._count)), lambda data: Single(job(data)))
-        return self._loop.together(self.function, iterator)
+        loop = self._loop = self._loop or self._new_loop(iterator)
+        if self._tee is not None:
+            return [loop.teed(self._tee, iterator)]
+        batches = batch.take(iterator, self._count)
+        if loop.runs_singly:
+            return self._singly(batches, loop.single)
+        return [loop.together(batches)] if batches else []
 
-
-class KerasLoop:
-    """The step inside Keras's compiled loop, by the trace that the loop made for its iterator."""
-
-    def __init__(self, of_step: Router, iterator: Any, count: int) -> None:
-        self._router = of_step
-        self._concrete = concrete = _trace_aside(of_step, iterator.element_spec)
-        arguments = len(concrete.inputs) - len(concrete.captured_inputs)
-        inputs = concrete.inputs[:arguments] + concrete.captured_inputs
-        executable = of_step.executable(concrete, inputs)
-        singly = not isinstance(iterator, tf.data.Iterator) or _runs_singly(executable, count)
-        self.requeue = None if singly else Requeue(iterator.element_spec, count)
-        self._like: Job | None = None
-
-    def job(self, data: Any) -> Job:
-        return self._router.dataset_job(data, self._concrete)
-
-    def together(self, function: Any, iterator: Any) -> list[Turn]:
-        """The next batches, as one execution of Keras's own `function`."""
-        requeue = self.requeue
-        assert requeue is not None
-        with guard.users_errors(tf.errors.OpError):
-            held, rows = requeue.take(iterator)
-
-        def run() -> Any:
-            return function(requeue.iterator(held, len(rows)))
-
-        return [Turn(partial(self._grouped, held, rows, run), run, len(rows))] if rows else []
-
-    def _grouped(self, held: Any, rows: list[int], together: Callable[[], Any]) -> Execution:
-        def unpack(position: int) -> batch.Batch:
-            assert self.requeue is not None
-            return self.job(self.requeue.batch(held, position)).batch()
-
-        if self._like is None:
-            assert self.requeue is not None
-            self._like = self.job(self.requeue.batch(held, 0))
-        jobs = [
-            self._like._replace(rows=size, batch=cache(partial(unpack, position)))
-            for position, size in enumerate(rows)
-        ]
-        return Grouped(jobs, together)
-
-
-def _runs_singly(executable: Any, count: int) -> bool:
-    """Draws and indices cannot be tapped inside Keras's loop, so such steps run one by one.
-
-    Not with seeded kernels, though: their streams live in the function that Keras runs.
-    """
-    assert isinstance(executable, Compiled)
-    return bool(executable.needed_taps or count == 1) and not executable.seeded
-
-
-def _trace_aside(aside: Router, data: Any) -> Concrete:
-    arguments = aside.keras_arguments(batch.without_optionals(data))
-    return tracing.trace_aside(aside.function, arguments, {})
+    def _new_loop(self, iterator: Any) -> KerasLoop:
+        # Keras's own trace comes first, since it builds the variables.
+        many_steps = keras_private.many_steps(self.function)
+        of_keras = router.trace(many_steps, (iterator,), {})
+        loop = KerasLoop(self.function, self._router, iterator, self._count)
+        # The streams of seeded kernels live in Keras's own trace, so no other may run.
+        if not (loop.runs_singly or loop.seeded):
+            self._tee = Tee(many_steps, of_keras, iterator.element_spec)
+        return loop
 
 
 def _raise(error: Exception) -> Execution:
     raise error
-
-
-def take(iterator: Any, count: int) -> Iterator[Any]:
-    with guard.users_errors():
-        for _ in range(count):
-            optional = iterator.get_next_as_optional()
-            if not optional.has_value():
-                return
-            yield optional.get_value()
 
 
 def joined(*pieces: Any) -> Any:

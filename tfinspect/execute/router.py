@@ -73,6 +73,11 @@ class Router:
         concrete = concrete or trace(self.function, args, {})
         return self.job(concrete, args, {}, data, batch.keras_parts(data))
 
+    def trace_aside(self, data: Any) -> Concrete:
+        """For a batch or its spec, without making it a trace that the user's call asked for."""
+        arguments = self.keras_arguments(batch.without_optionals(data))
+        return tracing.trace_aside(self.function, arguments, {})
+
     def keras_arguments(self, data: Any) -> tuple[Any]:
         return ([data] if self._kind == "predict" else data,)
 

@@ -19,7 +19,7 @@ from tfinspect.replay import kernels
 State = dict[str, Tensor]
 """Values of variables, by path."""
 
-_CHECKED_ON_HOST = 1 << 14
+_CHECKED_ON_HOST = 1 << 20
 _FINGERPRINTED_MOST = 16
 
 

@@ -125,7 +125,7 @@ class Monitor:
         assert window is not None
         if not self._reads_in_bulk:
             self._read(window, report)
-        if self._check_is_due(window):
+        if window.groups and self._check_is_due(window):
             self._check(window, report)
         return report
 
@@ -270,6 +270,9 @@ class Monitor:
             return window
         seconds = time.perf_counter() - running.began
         outcome = running.execution.outcome(raised)
+        if not outcome.jobs:
+            self.abandon()
+            return window
         if outcome.jobs[-1].executable not in self._met:
             self._meet(outcome, report)
             seconds = 0.0  # They were spent on compiling.

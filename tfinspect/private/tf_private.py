@@ -214,11 +214,14 @@ def fresh_twin(function: Any) -> Any:
     )
 
 
-def lasting_twin(function: Any) -> Any:
-    """A twin that lives as long as `function`, so that a later call need not trace it again."""
-    if "_tfinspect_twin" not in vars(function):
-        function._tfinspect_twin = fresh_twin(function)
-    return function._tfinspect_twin
+def kept_with(owner: Any, make: Callable[[], Any]) -> Any:
+    """One twin for a function or a trace, so that a later call need not trace it again.
+
+    A twin refers to its owner, so a table with weak keys would keep both for ever.
+    """
+    if "_tfinspect_twin" not in vars(owner):
+        owner._tfinspect_twin = make()
+    return owner._tfinspect_twin
 
 
 class _Redirected:

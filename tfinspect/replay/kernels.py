@@ -132,6 +132,11 @@ def new_variable(value: Tensor) -> Tensor:
     return handle
 
 
+def empty_variable(dtype: tf.DType = tf.int32) -> Tensor:
+    """The handle of a variable of any shape, that has no value yet."""
+    return tf.raw_ops.VarHandleOp(dtype=dtype, shape=None, shared_name=tf_private.anonymous_name())
+
+
 def read(handle: Tensor, dtype: int) -> Tensor:
     """No copy is made until the variable is next written."""
     return tf_private.run_op("ReadVariableOp", 1, [handle], ("dtype", dtype))[0]

@@ -1,0 +1,106 @@
+"""Run Keras's loop over several batches, and keep each batch that it takes.
+
+A model runs many steps per execution to avoid a trip through Python for each. So the loop's own
+code is traced once more, around an iterator that also adds each batch to a list.
+"""
+
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tfinspect.graph import tracing
+from tfinspect.private import tf_private
+from tfinspect.private.tf_private import Concrete, Tensor
+from tfinspect.replay import kernels
+
+
+class Taken(NamedTuple):
+    """The batches of one execution."""
+
+    batches: Tensor
+    """A tensor list of optionals."""
+    rows: list[int]
+    optional: tf.OptionalSpec
+
+    def batch(self, position: int) -> Any:
+        with tf.device("CPU"):
+            wrapped = tf.raw_ops.TensorListGetItem(
+                input_handle=self.batches,
+                index=position,
+                element_shape=-1,
+                element_dtype=tf.variant,
+            )
+        return tf_private.from_flat(self.optional, [wrapped]).get_value()
+
+
+class Tee:
+    """For one call, and iterators of one `element_spec`."""
+
+    def __init__(self, many_steps: Any, of_keras: Concrete, spec: Any) -> None:
+        """`of_keras` is Keras's own trace of `many_steps`."""
+        self._loop = tf_private.kept_with(of_keras, lambda: _traced(many_steps, of_keras))
+        self._optional = tf.OptionalSpec(spec)
+        with tf.device("CPU"):
+            self._batches, self._rows = kernels.empty_variable(tf.variant), kernels.empty_variable()
+            self._no_rows = tf.zeros([0], tf.int32)
+
+    def clear(self) -> None:
+        tf.raw_ops.AssignVariableOp(resource=self._rows, value=self._no_rows)
+
+    def run(self, iterator: Any) -> Any:
+        """As Keras's function does, it raises `StopIteration` if there is no batch left."""
+        results = self._loop(iterator, self._batches, self._rows)
+        if not results.has_value():
+            raise StopIteration
+        return results.get_value()
+
+    def taken(self) -> Taken:
+        """Since `clear`, whether or not the loop got to its end."""
+        rows = tf_private.view(kernels.read(self._rows, tf.int32.as_datatype_enum)).tolist()
+        batches = kernels.read(self._batches, tf.variant.as_datatype_enum) if rows else None
+        return Taken(batches, rows, self._optional)
+
+
+class _Keeping(NamedTuple):
+    """As much of an iterator as Keras's loop uses."""
+
+    iterator: Any
+    batches: Tensor
+    rows: Tensor
+
+    def get_next_as_optional(self) -> Any:
+        optional = self.iterator.get_next_as_optional()
+        with tf.device("CPU"):
+            tf.cond(optional.has_value(), lambda: self._keep(optional), lambda: None)
+        return optional
+
+    def _keep(self, optional: Any) -> None:
+        (wrapped,) = tf_private.to_flat(tf.OptionalSpec(optional.element_spec), optional)
+        batches = tf.raw_ops.ReadVariableOp(resource=self.batches, dtype=tf.variant)
+        batches = tf.raw_ops.TensorListPushBack(input_handle=batches, tensor=wrapped)
+        tf.raw_ops.AssignVariableOp(resource=self.batches, value=batches)
+        rows = tf.raw_ops.ReadVariableOp(resource=self.rows, dtype=tf.int32)
+        rows = tf.concat([rows, [_rows_in(optional.get_value())]], 0)
+        tf.raw_ops.AssignVariableOp(resource=self.rows, value=rows)
+
+
+def _traced(many_steps: Any, of_keras: Concrete) -> Concrete:
+    def loop(iterator: Any, batches: Tensor, rows: Tensor) -> Any:
+        with tf.device("CPU"):
+            empty = tf.raw_ops.EmptyTensorList(
+                element_shape=-1, max_num_elements=-1, element_dtype=tf.variant
+            )
+            tf.raw_ops.AssignVariableOp(resource=batches, value=empty)
+        return many_steps.python_function(_Keeping(iterator, batches, rows))
+
+    ((iterator,), _), handle = of_keras.structured_input_signature, tf.TensorSpec([], tf.resource)
+    function = tf.function(loop, autograph=False)
+    return tracing.trace_aside(function, (iterator, handle, handle), {})
+
+
+def _rows_in(batch: Any) -> Tensor:
+    leaves = (leaf for leaf in tf.nest.flatten(batch) if tf.is_tensor(leaf) and leaf.shape.rank)
+    leaf = next(leaves, None)
+    if isinstance(leaf, tf.RaggedTensor):
+        return leaf.nrows(tf.int32)
+    return tf.constant(0) if leaf is None else tf.shape(leaf)[0]
