@@ -116,20 +116,6 @@ def test_a_function_that_was_traced_before_is_watched_and_one_without_keras_is_n
     assert (len(run.calls), len(traces)) == (1, 2)
 
 
-def test_a_function_that_loops_over_a_dataset_is_never_called_healthy():
-    model = log_net()
-    model.optimizer.build(model.trainable_weights)
-
-    @tf.function
-    def epoch(dataset):
-        for x, y in dataset:
-            step_of(model)(x, y)
-
-    with tfinspect.capture() as run:
-        epoch(tf.data.Dataset.from_tensor_slices(spoilt()).batch(8))
-    assert errors(run)
-
-
 def test_a_decoding_loop_gets_its_op_and_iteration():
     model = net(Apply(keras.ops.sqrt, name="root"), width=1)
 

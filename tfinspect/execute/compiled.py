@@ -47,11 +47,22 @@ class Compiled(Executable):
 
     is_compiled = True
 
-    def __init__(self, concrete: Concrete, program: Program, inputs: Sequence[Tensor]) -> None:
+    def __init__(
+        self,
+        concrete: Concrete,
+        program: Program,
+        inputs: Sequence[Tensor],
+        name: str | None = None,
+        results: Any = None,
+    ) -> None:
+        """`name` and `results` are for a function inside the trace, or for a variant of it."""
         known = variables.described(concrete.variables)
         super().__init__(uses_of(program, inputs, known), tables_of(program, inputs))
-        self.program, self.outline = program, outline(program, concrete.structured_outputs)
-        self._name = tf_private.function_name(concrete)
+        self.program, self.outline = (
+            program,
+            outline(program, results or concrete.structured_outputs),
+        )
+        self._name = name or tf_private.function_name(concrete)
         self._names = {key: variable.name for key, variable in known.items()}
         tf_private.pack_results(concrete, concrete.outputs)  # After a step, it is too late to fail.
 

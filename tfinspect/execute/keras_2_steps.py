@@ -137,10 +137,8 @@ class _GivenBatch(Compiled):
         self._variant = Variant(real, name, feeds=[Tap((), ref) for ref in fetch.outputs])
         labels = {name: _labels(name, body) for name, body in real.bodies.items()}
         top = parse(tf_private.function_def(self._variant.name), _labels(name, real.top))
-        super().__init__(
-            job.concrete, Program(top, labels, real.kind, real.model), job.batch().inputs
-        )
-        self._name = self._variant.name
+        program = Program(top, labels, real.kind, real.model)
+        super().__init__(job.concrete, program, job.batch().inputs, self._variant.name)
 
     def _completion(self) -> Callable[[list[Tensor]], list[Tensor]]:
         fetch = self._fetch

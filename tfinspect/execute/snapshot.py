@@ -1,7 +1,7 @@
 """All that one step started from, as values."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tfinspect.execute.variables import State
@@ -24,3 +24,9 @@ class Snapshot:
     variables: State
     draws: Mapping[Tap, Tensor | StreamPosition]
     """What the step's random and other stateful ops gave."""
+    earlier: State = field(default_factory=dict)
+    """For one iteration of a step's loop over a dataset, what the earlier ones have overwritten."""
+
+    @property
+    def before_step(self) -> State:
+        return self.variables | self.earlier

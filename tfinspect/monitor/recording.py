@@ -14,7 +14,7 @@ from tfinspect.errors import NumericError
 from tfinspect.execute.executable import Executable
 from tfinspect.execute.variables import Variables
 from tfinspect.graph import patterns, sites
-from tfinspect.monitor import explain, folding
+from tfinspect.monitor import dataset_loop, explain, folding
 from tfinspect.monitor.monitor import Report
 from tfinspect.monitor.repeats import Judgement, Repeats, birthplaces
 from tfinspect.monitor.window import Fault, Moment
@@ -172,6 +172,7 @@ class Recording:
         variables: Variables,
         data: Data | None,
     ) -> Judgement:
+        fault = guard.optional(partial(dataset_loop.narrowed, fault, variables), fault)
         moment, repeats = fault.moment, self._progress[call].repeats
         number = moment.position.number
         kept = self._kept(call, moment, fault.symptom, variables)

@@ -167,11 +167,15 @@ def shuffled_like(dataset: tf.data.Dataset, shuffle: Stage) -> tf.data.Dataset:
     return tf.data.experimental.from_variant(variant, dataset.element_spec)
 
 
-def edited_copy(dataset: tf.data.Dataset, edit: Callable[[Any], None]) -> tf.data.Dataset:
-    """A pipeline that shares no state with this one. `edit` changes its `GraphDef` first."""
+def graph_of(dataset: tf.data.Dataset) -> Any:
     policy = tf.data.experimental.ExternalStatePolicy.IGNORE
     serialised = dataset._as_serialized_graph(external_state_policy=policy)
-    graph = tf.compat.v1.GraphDef.FromString(serialised.numpy())
+    return tf.compat.v1.GraphDef.FromString(serialised.numpy())
+
+
+def edited_copy(dataset: tf.data.Dataset, edit: Callable[[Any], None]) -> tf.data.Dataset:
+    """A pipeline that shares no state with this one. `edit` changes its `GraphDef` first."""
+    graph = graph_of(dataset)
     edit(graph)
     variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
     return tf.data.experimental.from_variant(variant, dataset.element_spec)

@@ -24,7 +24,12 @@ class Held:
         self._frozen = {path: value for path, value in values.items() if path in frozen}
         own = {path: value for path, value in values.items() if path not in frozen}
         self._own: Snapshot | _Spilled = replace(snapshot, variables=own)
-        held = (*own.values(), *snapshot.inputs, *snapshot.draws.values())
+        held = (
+            *own.values(),
+            *snapshot.inputs,
+            *snapshot.draws.values(),
+            *snapshot.earlier.values(),
+        )
         tensors = [tensor for tensor in held if isinstance(tensor, tf.Tensor)]
         self.size = sum(map(batch.size_of, tensors))
         self._is_on_host = all(map(variables.is_on_host, tensors))
@@ -122,12 +127,18 @@ def _spec(leaf: Any) -> Any:
 
 
 def _nest(snapshot: Snapshot) -> Any:
-    return snapshot.batch, snapshot.inputs, snapshot.variables, dict(snapshot.draws)
+    return (
+        snapshot.batch,
+        snapshot.inputs,
+        snapshot.variables,
+        dict(snapshot.draws),
+        snapshot.earlier,
+    )
 
 
 def _snapshot(nest: Any, feeds: Any) -> Snapshot:
-    data, inputs, values, draws = nest
-    return Snapshot(data, inputs, feeds, values, draws)
+    data, inputs, values, draws, earlier = nest
+    return Snapshot(data, inputs, feeds, values, draws, earlier)
 
 
 def _mapped(snapshot: Snapshot, change: Callable[[Any], Any]) -> Snapshot:

@@ -41,7 +41,7 @@ class Kept(Held):
     @cached_property
     def is_sound(self) -> bool:
         """Whether its variables really existed, and training could go on from them."""
-        return self._exact and self.weights.are_sound(self.snapshot.variables)
+        return self._exact and self.weights.are_sound(self.snapshot.before_step)
 
     def as_step(self, step: Step) -> "Kept":
         return Kept(step, self.executable, self.snapshot, self.weights, self._exact)

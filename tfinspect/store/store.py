@@ -103,7 +103,7 @@ class Store:
             kept = self._find(step)
             snapshot = kept.snapshot
         drawn = (snapshot.draws.get(tap) for tap in kept.executable.random_draws)
-        values = {path: tf_private.view(value) for path, value in snapshot.variables.items()}
+        values = {path: tf_private.view(value) for path, value in snapshot.before_step.items()}
         return Start(values, list(map(tf_private.view, batch.tensors_in(list(drawn)))))
 
     def note_rescan(self, call: Call, rescan: Rescan) -> None:
@@ -148,7 +148,7 @@ class Store:
         """The record says that the weights are back only if they are then read as sound."""
         with self._replaying:
             kept = self._find(step)
-            kept.weights.write(kept.snapshot.variables)
+            kept.weights.write(kept.snapshot.before_step)
         step.owner.restored = step.number if kept.weights.are_sound(kept.weights.read()) else None
         self.note_weights(step.owner)
 

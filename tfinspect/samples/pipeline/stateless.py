@@ -18,10 +18,10 @@ def copy_of(stage: Stage, keeps_repeats: bool) -> tf.data.Dataset:
     has_variables = any(function.concrete.variables for function in facts.functions(stage))
     if not (has_state or has_variables) or not tf.executing_eagerly():
         return stage.dataset
-    return data_private.edited_copy(stage.dataset, partial(_bypass, keeps_repeats=keeps_repeats))
+    return data_private.edited_copy(stage.dataset, partial(bypass, keeps_repeats=keeps_repeats))
 
 
-def _bypass(graph: Any, keeps_repeats: bool) -> None:
+def bypass(graph: Any, keeps_repeats: bool) -> None:
     nodes = {node.name: node for node in graph.node}
 
     def is_endless(node: Any) -> bool:
