@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras import layers
 
 import tfinspect
-from tests.models import Apply, data, net, watched_fit, watched_predict
+from tests.models import Apply, data, fit, net, watched_fit, watched_predict
 
 log, total = tf.math.log, tf.reduce_sum
 
@@ -71,6 +71,38 @@ CAUSES = {
         "random draw",
     ),
     "a loop": (lambda x: log(tf.map_fn(tf.square, x)), [2.0, 0.0], "data", "Placeholder", "from x"),
+    "a black image": (
+        lambda x: x / tf.reduce_max(x, 1, keepdims=True),
+        [[0.0, 0.0], [255.0, 3.0]],
+        "data",
+        "Placeholder",
+        "all 0",
+    ),
+    "silence": (
+        lambda x: log(tf.abs(tf.signal.stft(x, 4, 4))),
+        [1.0, 2.0, 4.0, 9.0, 0.0, 0.0, 0.0, 0.0],
+        "data",
+        "Placeholder",
+        "all 0",
+    ),
+    "unscaled values": (tf.exp, [190.0, 120.0, 150.0, 160.0], "data", "Placeholder", "not scaled"),
+    "the log of a mask": (
+        lambda x: tf.nn.softmax(x + log(tf.cast(x > 0, "float32"))),
+        [[0.0, 0.0], [1.0, 0.0]],
+        "empty",
+        "Log",
+        "hides every position",
+    ),
+    "an elu": (lambda x: log(tf.nn.elu(x) + 1), [-30.0], "precision", "Elu", "exactly -1"),
+    "a clip at 1": (
+        lambda x: log(1 - tf.clip_by_value(tf.sigmoid(x), 1e-10, 1 - 1e-10)),
+        [30.0],
+        "precision",
+        "Sigmoid",
+        "its limit is 1",
+    ),
+    "a whole division": (lambda x: log(x // 10), [3.0], "range", "FloorDiv", "exactly 0"),
+    "a base of 1": (lambda x: 1 / (1 - 1.0**x), [3.0], "constant", "Const", "constant 1"),
     "an op without a rule": (
         lambda x: log(tf.linalg.det(x)),
         [[1.0, 2.0], [2.0, 4.0]],
@@ -196,3 +228,41 @@ def test_a_label_without_an_alignment_is_no_overflow():
     origin = origin_of(ctc, np.zeros((2, 1, 3), "float32"))
     assert origin.cause == "data"
     assert "no alignment" in origin.message
+
+
+def test_statistics_from_adapt_go_by_their_name_in_a_pipeline_too():
+    x, y = data()
+    space = keras.utils.FeatureSpace({"age": "float_normalized"})
+    space.adapt(tf.data.Dataset.from_tensor_slices({"age": np.float32([1, np.nan, 3])}))
+    rows = tf.data.Dataset.from_tensor_slices(({"age": x[:, 0]}, y)).batch(8)
+    encoded = rows.map(lambda features, target: (space(features), target))
+    origin = watched_fit(net(width=1), encoded, batch_size=None).origin
+    assert (origin.cause, origin.samples) == ("weight", None)
+    assert "adapt()" in origin.message
+
+
+def test_a_missing_value_that_a_pooling_loses_is_still_the_fault():
+    x = np.ones((8, 4, 4, 1), "float32")
+    x[5, 3, 3] = np.nan
+    stack = [layers.Conv2D(1, 1), layers.MaxPool2D(), layers.Flatten(), layers.Dense(1)]
+    model = keras.Sequential([keras.Input((4, 4, 1)), *stack])
+    model.compile("sgd", "mse")
+    origin = watched_fit(model, x, np.ones(8)).origin
+    assert (origin.cause, origin.samples) == ("data", (5,))
+
+
+def test_an_output_that_overflows_has_no_stable_form():
+    x, y = data(8)
+    model = keras.Sequential([layers.Dense(1, "exponential", kernel_initializer="ones")])
+    model.compile("sgd", "poisson")
+    origin = watched_fit(model, 100 * x, abs(y)).origin
+    assert origin.cause == "data"
+    assert origin.fix.startswith("scale that input")
+
+
+def test_a_loss_without_a_lower_bound_is_no_matter_of_the_rate():
+    model = net(layers.Dense(8), optimizer=keras.optimizers.SGD(0.1), loss=lambda y, p: -(p**2))
+    with tfinspect.capture() as run:
+        fit(model, *data(), epochs=20)
+    assert run.origin.cause == "divergence"
+    assert run.origin.fix.startswith("give the loss a lower bound")

@@ -12,6 +12,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
+import tfinspect
 from tests.models import Apply, data, fit, watched_fit
 
 log = tf.math.log
@@ -180,3 +181,50 @@ def test_the_printed_fix_works(cause, policy):
         slopes = np.concatenate([np.ravel(slope) for slope in tape.gradient(loss, first)])
         assert np.isfinite(slopes).all()
         assert slopes.any()
+
+
+def cross_entropy(y, p):
+    return -y * log(p) - (1 - y) * log(1 - p)
+
+
+HEADS = {
+    "softplus": ("poisson", np.float32([[0], [3]])),
+    "sigmoid": (cross_entropy, np.float32([[0], [1]])),
+    "softmax": (lambda y, p: -y * log(p), np.eye(2, dtype="float32")),
+}
+
+
+@pytest.mark.parametrize("wanted", HEADS)
+def test_a_linear_head_gets_the_activation_that_suits_its_labels(wanted):
+    loss, labels = HEADS[wanted]
+    x, y = data(8)[0], np.tile(labels, (4, 1))
+
+    def origin_with(activation):
+        start = keras.initializers.Constant(-0.2)
+        model = keras.Sequential([layers.Dense(y.shape[1], activation, kernel_initializer=start)])
+        model.compile("sgd", loss)
+        return watched_fit(model, x, y).origin
+
+    assert f'activation="{wanted}"' in origin_with(None).fix
+    assert origin_with(wanted) is None
+
+
+def test_an_activation_goes_after_a_layer_that_would_undo_it():
+    middle = [layers.Dense(4), layers.BatchNormalization(name="norm"), Apply(tf.sqrt)]
+    origin = watched_fit(built(Program(middle, None, None)), *data(8)).origin
+    assert said('softplus, after layer "norm"', origin.fix)
+
+
+def test_a_marker_among_labels_gets_no_wider_output_layer():
+    x, y = data(8)[0], np.array([0, 1, 2, 255] * 2)
+
+    def origin_with(**options):
+        model = keras.Sequential([layers.Dense(3)])
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, **options)
+        model.compile("sgd", loss, jit_compile=True)
+        with tfinspect.capture() as run:
+            fit(model, x, y)
+        return run.origin
+
+    marker = int(said(r"ignore_class=(\d+)", origin_with().fix))
+    assert origin_with(ignore_class=marker) is None

@@ -1,8 +1,10 @@
 from array import array
 
+import keras
 import numpy as np
 
-from tfinspect.inspector.timeline import curve, skips
+from tests.models import Apply, spoilt, watched_predict
+from tfinspect.inspector.timeline import curve, skips, timeline
 from tfinspect.record import Call
 
 
@@ -21,3 +23,12 @@ def test_every_skip_of_a_long_call_is_in_one_of_a_few_marks():
     assert len(marks) <= 300
     assert sum(mark["count"] for mark in marks) == 5000
     assert (marks[0]["first"], marks[-1]["last"]) == (skipped[0], skipped[-1])
+
+
+def test_a_step_whose_nan_only_decided_an_argmax_is_not_drawn_as_healthy():
+    model = keras.Sequential([Apply(lambda h: keras.ops.argmax(keras.ops.log(h), -1))])
+    x, _ = spoilt(sample=9)
+    x[27] = x[9]
+    run = watched_predict(model, x, steps=[2, 3])
+    errors = {step["number"]: step["error"] for step in timeline(run, run.calls[0])["steps"]}
+    assert errors == {0: False, 1: True, 2: False, 3: True}

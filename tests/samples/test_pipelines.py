@@ -171,6 +171,13 @@ def test_a_scan_tells_a_stored_nan_from_one_that_a_map_makes(model, tmp_path):
     assert given_row(made).text == "-35.5,0.5"
 
 
+def test_the_value_of_a_nan_that_a_map_makes_is_the_operand(model):
+    x = np.ones((16, 2), "float32")
+    x[[3, 12], 1] = -4, -9
+    data = Dataset.from_tensor_slices(x).map(lambda row: (row**0.5, 1.0))
+    assert listed(tfinspect.scan(model, data.batch(8)), "sample", "value") == [(3, -4), (12, -9)]
+
+
 def test_a_fit_finds_the_op_and_the_record_unasked(tmp_path):
     data, paths = payments(tmp_path)
     run = fitted(net(columns=2), data.take(16).shuffle(30, seed=1).batch(1))

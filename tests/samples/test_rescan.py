@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
+import tensorflow as tf
 from keras import layers
 
 import tfinspect
@@ -63,3 +64,26 @@ def test_an_image_and_a_text():
     model = keras.Sequential([keras.Input((), dtype="string"), words, share])
     texts = np.array(["good", "<b>bad</b>", "so good"], object)
     assert given_row(tfinspect.scan(model, texts).origin).text == "<b>bad</b>"
+
+
+def row_given_to(function, *arguments):
+    watched = tfinspect.watch(tf.function(function, autograph=False))
+    watched(*arguments)
+    return given_row(watched.run.origin)
+
+
+def test_a_sequence_and_a_ragged_row():
+    steps = np.ones((3, 2, 2), "float32")
+    steps[1, 1, 0] = -1
+    cells = row_given_to(lambda x: tf.sqrt(x), steps).cells
+    assert cells == (("x[0, 0]", "1"), ("x[0, 1]", "1"), ("x[1, 0]", "-1"), ("x[1, 1]", "1"))
+
+    baskets = tf.ragged.constant([[1.0, 2.0, 3.0], [4.0, -9.0], [5.0]])
+    cells = row_given_to(lambda x: tf.sqrt(tf.reduce_sum(x, 1)), baskets).cells
+    assert cells == (("x[0]", "4"), ("x[1]", "-9"))
+
+
+def test_a_tensor_without_the_batch_axis_has_no_row_to_show():
+    x, table = np.float32([1, -2, 3]), np.float32([10, 20, 30, 40])
+    row = row_given_to(lambda x, table: tf.sqrt(x) * tf.reduce_sum(table), x, table)
+    assert row.cells == (("x", "-2"),)

@@ -250,3 +250,12 @@ def test_an_ordinary_fit_lists_the_samples_of_its_step():
 def test_bad_arguments(arguments, options, says):
     with pytest.raises((TypeError, ValueError), match=says):
         tfinspect.scan(net(), *arguments, **options)
+
+
+def test_missing_values_and_infinities_are_two_faults():
+    x, y = data()
+    x[[3, 20], 1], x[[5, 28], 1] = np.nan, np.inf
+    missing, infinite = errors(tfinspect.scan(net(), x, y, batch_size=8))
+    assert (missing.samples, infinite.samples) == ((3, 20), (5, 28))
+    assert "impute" in missing.fix
+    assert "infinities" in infinite.fix

@@ -10,7 +10,7 @@ from tfinspect.diagnose.ignoring import (
     warn_of_unmatched,
     with_switch,
 )
-from tfinspect.diagnose.report import outcome, report, unwatched, watched
+from tfinspect.diagnose.report import outcome, report, skips_too_many, unwatched, watched
 
 __all__ = [
     "errors",
@@ -21,6 +21,7 @@ __all__ = [
     "outcome",
     "report",
     "resolved",
+    "skips_too_many",
     "unwatched",
     "warn_of_unmatched",
     "watched",

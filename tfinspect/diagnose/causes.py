@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tfinspect.diagnose import fixes, why
+from tfinspect.diagnose.case import Case
 from tfinspect.diagnose.origin import Blame
-from tfinspect.diagnose.why import Case
 from tfinspect.record import Birth, Cause, Dump, Hop, IndexFault, Trace, Trail, Writer
 from tfinspect.record.ops import facts_of
 
@@ -25,7 +25,7 @@ class Account(NamedTuple):
 def of_birth(trace: Trace, birth: Birth, blame: Blame) -> Account:
     case = Case(trace, _of_masked_row(trace, blame) or _trail_of(trace, birth), birth)
     if (dropper := _dropper(trace, blame)) is not None:
-        return _account(case, "slope", why.dropped(case, dropper), fixes.dropped(case))
+        return _account(case, "slope", why.dropped(case, dropper), fixes.dropped(case, dropper))
     return _by_trail(case)
 
 
@@ -64,7 +64,8 @@ def _trail_of(trace: Trace, fault: Birth | IndexFault) -> Trail:
 def _of_masked_row(trace: Trace, blame: Blame) -> Trail | None:
     """A mask's -inf is not at fault if it fails only where there is nothing left to attend to."""
     birth = trace.births[blame.birth]
-    if blame.became_nan is None or birth.source != "constant":
+    is_log_of_mask = trace.dumps[birth.dump].op_type == "Log" and birth.operands == (0,)
+    if blame.became_nan is None or not (birth.source == "constant" or is_log_of_mask):
         return None
     trail = _trail_of(trace, trace.births[blame.became_nan])
     hops = tuple(hop for hop in trail.hops if hop.dump <= birth.dump)
@@ -99,12 +100,25 @@ def _dropper(trace: Trace, blame: Blame) -> Dump | None:
     if not own or born.phase == "weights" or _harms_directly(trace, blame, own):
         return None
     for dump in trace.dumps:
-        facts = facts_of(dump.op_type)
-        drops = facts.flow == "select" or facts.passes == "bound" or dump.op_type in _DROPPING
-        is_clean = drops and dump.phase in ("forward", "loss") and own.isdisjoint(dump.births)
-        if is_clean and any(not own.isdisjoint(read.births) for read in dump.inputs):
+        is_clean = dump.phase in ("forward", "loss") and own.isdisjoint(dump.births)
+        reads = [read for read in dump.inputs if not own.isdisjoint(read.births)]
+        if is_clean and reads and _is_meant_to_drop(dump, reads[0], born):
             return dump
     return None
+
+
+def _is_meant_to_drop(dump: Dump, read: Dump, born: Dump) -> bool:
+    """A pooling or a ReLU can lose a NaN too, but by accident: the NaN is still the fault."""
+    facts = facts_of(dump.op_type)
+    if facts.passes == "bound":
+        return facts.flow == "each" and not read.summary.nan and not born.node.is_given
+    if facts.indexing and facts.flow == "move":  # As in `boolean_mask`, after some arithmetic.
+        return dump.phase == "loss" and any(d.op_type == "Where" for d in _index_sources(dump))
+    return facts.flow == "select" or dump.op_type in _DROPPING
+
+
+def _index_sources(gather: Dump) -> list[Dump]:
+    return [earlier for indices in gather.inputs[1:2] for earlier in (indices, *indices.inputs)]
 
 
 def _harms_directly(trace: Trace, blame: Blame, births: set[int]) -> bool:

@@ -51,9 +51,16 @@ def _largest_weight(step: Step) -> float:
 
 def explanation(step: Step, began: int) -> tuple[str, str]:
     """A clause on the climb, and the fix."""
-    losses = np.abs(np.array(step.owner.losses[began : step.number], np.float64))
-    start, peak = losses[0], losses[np.isfinite(losses)].max()
-    climb = f", from {number(start)} to {number(peak)}" if peak > start else ""
+    losses = np.array(step.owner.losses[began : step.number], np.float64)
+    finite = losses[np.isfinite(losses)]
+    start, peak = losses[0], finite[np.abs(finite).argmax()]
+    climb = f", from {number(start)} to {number(peak)}" if abs(peak) > abs(start) else ""
+    if peak < -_GROWTH * abs(start):
+        return (
+            f"training diverged: the loss began to fall without bound after step {began}{climb}",
+            "give the loss a lower bound: check its signs, and that the labels are in its range. "
+            "A lower learning rate would only put this off",
+        )
     story = f"training diverged: the loss began to climb after step {began}{climb}"
     for writer in step.symptom.writers if step.symptom else ():
         if writer.callback and writer.variable.endswith("learning_rate"):

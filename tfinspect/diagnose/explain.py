@@ -45,7 +45,8 @@ def what_happened(trace: Trace, birth: Birth) -> str:
 def _bad_variable(birth: Birth, dump: Dump) -> str:
     value = number(birth.result)
     if dump.node.variable is None:
-        return f"The statistics that this layer got from adapt() hold {value}."
+        layer = "this layer" if dump.layer else "a Normalization layer"
+        return f"The statistics that {layer} got from adapt() hold {value}."
     when = "the call" if dump.step.number == 0 else "this step"
     held = f"held {value} in {birth.count:,} of {words.counted(dump.summary.size, 'element')}"
     return words.sentence(
@@ -56,13 +57,23 @@ def _bad_variable(birth: Birth, dump: Dump) -> str:
 def _in_gradient(birth: Birth, dump: Dump) -> str:
     forward = dump.node.forward_op or ""
     gradient = facts_of(forward).gradient
-    large = any(math.isfinite(operand) and abs(operand) > 1e3 for operand in birth.operands)
-    if gradient and not birth.parents and not (large and dump.op_type == "Mul"):
+    if gradient and not birth.parents and not _gets_large_gradient(birth, dump):
         return gradient[0]
     text = _in_op(birth, dump)
     if not text.startswith(dump.op_type):
         text = text[0].lower() + text[1:]
     return f"In {words.op_of(dump)}, {text}"
+
+
+def _gets_large_gradient(birth: Birth, dump: Dump) -> bool:
+    """Whether an overflow is due to the gradient that arrives, and not to the op's own slope."""
+    sizes = [abs(operand) for operand in birth.operands if math.isfinite(operand)]
+    if dump.op_type == "Mul":
+        return any(size > 1e3 for size in sizes)
+    if len(sizes) != 2:
+        return False
+    own, arriving = sizes if dump.op_type.endswith("Grad") else sizes[::-1]
+    return arriving > 1e3 and 1e-2 < own < 1e2
 
 
 def _in_op(birth: Birth, dump: Dump) -> str:

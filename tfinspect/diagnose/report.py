@@ -48,10 +48,15 @@ def watched(calls: Sequence[Call]) -> str:
     return f"Watched {shown}."
 
 
+def skips_too_many(call: Call) -> bool:
+    """Whether the call's outcome warns that skipping is no cure."""
+    return len(call.skipped) > _SKIPS_TOLERABLE * call.step_count
+
+
 def _skipped(call: Call) -> str:
     share = len(call.skipped) / call.step_count
     sentence = f"Skipped {len(call.skipped):,} of {counted(call.step_count, 'step')} ({share:.1%})."
-    if share > _SKIPS_TOLERABLE:
+    if skips_too_many(call):
         sentence += (
             f" Warning: that is over {_SKIPS_TOLERABLE:.0%}. The model never learns from the good "
             "samples in those batches either, so skipping is no cure: mend the cause."

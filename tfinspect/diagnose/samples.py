@@ -28,12 +28,11 @@ def scan_errors(steps: Sequence[Step], is_ignored: IsIgnored) -> list[Finding]:
             [t for t in step.owner.scan.tallies if t.order == step.order] if step.owner.scan else []
         )
         for tally in own:
-            for finding, _ in faults.errors(step, is_ignored):
-                place = (
-                    finding.kind,
-                    finding.dump and finding.dump.node.place,
-                    finding.cause is None,
-                )
+            for finding, blame in faults.errors(step, is_ignored):
+                birth = blame and step.trace.births[blame.birth]
+                is_missing_value = bool(birth and birth.source == "input" and birth.nan)
+                where = finding.dump and finding.dump.node.place
+                place = finding.kind, where, finding.cause is None, is_missing_value
                 first.setdefault(place, with_sources(finding))
                 tallies[place][tally.order] = tally
     return [_with_tallies(first[place], list(tallies[place].values())) for place in first]

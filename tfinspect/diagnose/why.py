@@ -2,63 +2,14 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from tfinspect.diagnose import words
+from tfinspect.diagnose.case import Case, is_linear
 from tfinspect.diagnose.words import number, op_of, place_of
-from tfinspect.record import Birth, Dump, Ending, IndexFault, Trace, Trail, Writer
+from tfinspect.record import Dump, Ending, Writer
 from tfinspect.record.ops import facts_of
 
-
-@dataclass(frozen=True)
-class Case:
-    """A fault with its trail."""
-
-    trace: Trace
-    trail: Trail
-    fault: Birth | IndexFault
-
-    @property
-    def dumps(self) -> tuple[Dump, ...]:
-        return tuple(self.trace.dumps[hop.dump] for hop in self.trail.hops)
-
-    @property
-    def source(self) -> Dump:
-        return self.dumps[0]
-
-    @property
-    def failing(self) -> Dump:
-        return self.dumps[-1]
-
-    @property
-    def value(self) -> float:
-        """That of the source."""
-        return self.trail.hops[0].value
-
-    @property
-    def operand(self) -> float:
-        """What the failing op got."""
-        return self.trail.hops[-2:][0].value
-
-    @property
-    def is_unchanged(self) -> bool:
-        return all(number(hop.value) == number(self.value) for hop in self.trail.hops[:-1])
-
-    @property
-    def part(self) -> str:
-        """For a source in the batch, its name. A column is named only if a swap bore it out."""
-        evidence, name = self.fault.evidence, self.source.node_name.partition("/")[0]
-        if evidence and evidence.part == "class_weight" and name == "sample_weight":
-            return evidence.part
-        if evidence and evidence.part == name and evidence.value == self.value:
-            is_one = self.is_unchanged or len(evidence.columns or ()) == 1
-            return words.in_columns(evidence) if is_one else name
-        return name
-
-    def last(self, *passes: str) -> Dump | None:
-        """The op of these kinds that is nearest to the failing one."""
-        kinds = (d for d in self.dumps[-2::-1] if facts_of(d.op_type).passes in passes)
-        return next(kinds, None)
+_CLIPS = ("Minimum", "Maximum", "ClipByValue")
 
 
 def of(case: Case) -> str:
@@ -90,17 +41,15 @@ def written(writer: Writer, case: Case | None = None) -> str:
 
 
 def dropped(case: Case, dropper: Dump) -> str:
-    op = "where" if facts_of(dropper.op_type).flow == "select" else dropper.op_type
+    facts = facts_of(dropper.op_type)
+    op, rest = "selection" if facts.indexing else dropper.op_type, "what"
+    if facts.flow == "select":
+        op, rest = "where", "a branch that"
     return (
         f"the {op}{place_of(dropper)} keeps this value out of the result, but not out of the "
-        "gradient: a branch that is not picked gets a gradient of 0, and 0 times a non-finite "
-        "slope is NaN"
+        f"gradient: {rest} is not picked gets a gradient of 0, and 0 times a non-finite slope "
+        "is NaN"
     )
-
-
-def is_linear(dump: Dump) -> bool:
-    """Whether it is what a layer such as `Dense` gives before its activation."""
-    return dump.op_type == "BiasAdd" or facts_of(dump.op_type).passes == "weighted"
 
 
 def _named(dump: Dump) -> str:
@@ -126,12 +75,16 @@ def _batch(case: Case) -> str:
     return f"{_subject(case)} {number(case.value)} in {case.part}"
 
 
+def _unscaled(case: Case) -> str:
+    return f"{_batch(case)}, which is not scaled: most rows of the batch have values of that size"
+
+
 def _equal(case: Case) -> str:
     zeros = (d for d, hop in zip(case.dumps, case.trail.hops, strict=True) if hop.value == 0)
     difference = next(zeros, case.failing)
     return (
-        f"{_named(difference)} gives 0 because it subtracts equal values: "
-        f"the data in {case.part} is constant or repeated there"
+        f"{_named(difference)} gives 0 because it subtracts equal values, as for constant data "
+        f"or an identical pair. They go back to {case.part}"
     )
 
 
@@ -170,7 +123,8 @@ def _size(case: Case) -> str:
 def _variable(case: Case) -> str:
     name = words.variable(case.source)
     if case.trail.hops[1:]:
-        return f"{_subject(case)} {name}, which holds {number(case.value)}"
+        holds = "" if case.is_unchanged else f", which holds {number(case.value)}"
+        return f"{_subject(case)} {name}{holds}"
     if case.source.step.number == 0:
         return f"{name} was loaded or initialised that way, or an earlier fit left it so"
     return f"{name} took that value before this step"
@@ -183,7 +137,9 @@ def _growth(case: Case) -> str:
 
 def _counter(case: Case) -> str:
     name = case.source.node.variable
-    story = f'{_subject(case)} the step count "{name}", which is {number(case.value)}'
+    story = f'{_subject(case)} the step count "{name}"'
+    if not case.is_unchanged:
+        story += f", which is {number(case.value)}"
     if case.value and case.trail.operands:
         return f"{story}, in a formula with the constant {number(case.trail.operands[0])}"
     return story
@@ -197,7 +153,10 @@ def _constant(case: Case) -> str:
     if case.trail.exact and value == 0:
         return f"the constant {number(case.trail.exact)}{where} is 0 in {source.dtype}"
     story = f"{_subject(case)} the constant {number(value)}{where}"
-    if case.is_unchanged:
+    if source.summary.size > 1:
+        element = list(case.trail.hops[0].element)
+        story = f"{_subject(case)} element {element} of a constant array{where}"
+    elif case.is_unchanged:
         story = f"the {number(value)} is a constant of the program{where}"
     if source.dtype == "float16" and math.isinf(value):
         return f"{story}. In float16, so is any number beyond 65504, such as 1e9"
@@ -237,10 +196,14 @@ def _underflow(case: Case) -> str:
 def _saturation(case: Case) -> str:
     operands = case.trail.operands
     of_what = f" of {number(operands[0])}" if len(operands) == 1 else ""
-    return (
+    story = (
         f"the {op_of(case.source)}{of_what}{place_of(case.source)} is rounded to exactly "
         f"{number(case.value)} in {case.source.dtype}"
     )
+    limits = (read for d in case.dumps[1:-1] if d.op_type in _CLIPS for read in d.inputs)
+    if any(read.node.bookkeeping and read.summary.max == case.value for read in limits):
+        story += f". The clip lets that through, since its limit is {number(case.value)} there too"
+    return story
 
 
 def _cancellation(case: Case) -> str:
@@ -307,6 +270,7 @@ def _lost(case: Case) -> str:
 
 _ENDINGS: dict[Ending, Callable[[Case], str]] = {
     "batch": _batch,
+    "unscaled": _unscaled,
     "equal": _equal,
     "zeros": lambda case: f"the values of {case.part} that go into it are all 0",
     "no_count": _no_count,

@@ -32,9 +32,9 @@ made: WeakKeyDictionary[Any, dict[str, Label]] = WeakKeyDictionary()
 
 
 def label_of(op: Any) -> Label:
-    """For an op that was traced unwatched, only the line is known."""
+    """For an op that was traced unwatched, only what its traceback tells is known."""
     label = made.get(op.graph, {}).get(op.name)
-    return label or Label(site=sites.site_of(op))
+    return label or Label(site=sites.site_of(op), adapted=sites.is_in_normalization(op))
 
 
 class Labeller:

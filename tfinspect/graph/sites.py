@@ -43,6 +43,14 @@ def site_of(op: Any) -> Site | None:
     return None
 
 
+def is_in_normalization(op: Any) -> bool:
+    """Whether it is arithmetic of Keras's `Normalization`, whose constants come from `adapt`."""
+    if op.type not in ("Sub", "Sqrt", "RealDiv"):
+        return False
+    module = ("preprocessing", "normalization.py")
+    return any(PurePath(frame.filename).parts[-2:] == module for frame in op.traceback or ())
+
+
 def running_cell() -> int | None:
     """The execution count of the notebook cell whose code is running."""
     if "IPython" not in sys.modules:

@@ -1,6 +1,7 @@
 """An error's first faulty row as it was given: a frame's cells, a text, or an image."""
 
 import base64
+import re
 
 import numpy as np
 
@@ -27,7 +28,10 @@ def given(finding: Finding) -> Json | None:
     evidence = evidence_of(finding)
     columns = (evidence and evidence.columns) or ()
     # A frame's cells go by their columns' names, and an array's by their positions.
-    faulty = {*map(str, columns), *(f"{evidence.part}[{c}]" for c in columns if evidence)}
+    part = re.escape(evidence.part or "") if evidence else ""
+    names = (rf"{c}|{part}\[(\d+, )*{c}\]" for c in map(re.escape, map(str, columns)))
+    pattern = "|".join(names)
+    faulty = {name for name, _ in row.cells if columns and re.fullmatch(pattern, name)}
     batch_row = f"Row {finding.rows[0]} of the batch"
     return {
         "title": batch_row if row.sample is None else f"Sample {row.sample}",

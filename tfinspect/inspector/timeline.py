@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from tfinspect.diagnose.origin import real_harms
 from tfinspect.inspector.text import Json
 from tfinspect.record import Call, Step
 from tfinspect.run import Run
@@ -43,7 +44,11 @@ def _did_harm(step: Step) -> bool:
         return False
     # A result's infinities may be those of an ignored layer.
     harms = (h for h in step.symptom.harms if h.nan or h.role not in ("prediction", "output"))
-    return step.symptom.bad_index or any(harms)
+    if step.symptom.bad_index or any(harms):
+        return True
+    # A NaN that decided an argmax or failed a check shows in no result, only in the replay.
+    hidden = step.symptom.decided or step.symptom.raised
+    return hidden and any(harm.role in ("decision", "check") for harm in real_harms(step))
 
 
 def _call_names(calls: list[Call]) -> dict[Call, str]:

@@ -13,7 +13,6 @@ from tfinspect.run import Run
 
 _MOST_FINDINGS = 50
 _HOPS_AT_EACH_END = 8
-_WARNING = "Warning:"
 _COLOURS = {"error": "#d32f2f", "healthy": "#388e3c"}
 
 
@@ -26,7 +25,7 @@ def verdict(run: Run) -> Json:
     status, title = _headline(run, lead)
     outcomes = list(dict.fromkeys(filter(None, map(diagnose.outcome, calls))))
     # Only the latest few fit, but a warning is never among those left out.
-    warnings = [outcome for outcome in outcomes if _WARNING in outcome][-1:]
+    warnings = [diagnose.outcome(call) for call in calls if diagnose.skips_too_many(call)][-1:]
     return {
         "status": status,
         "title": title,

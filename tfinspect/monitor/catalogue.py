@@ -40,8 +40,9 @@ class _Verdict(NamedTuple):
     """What a replay said of all trials that look alike."""
 
     birth: Hashable
+    """Equal for trials that have the same fault."""
     is_error: bool
-    """Not if only an ignored layer's infinities came out."""
+    """False if only an ignored layer's infinities came out."""
     arrives_in: str | None
     """The tensor of the batch that brought the value, if one did."""
 
@@ -100,8 +101,8 @@ class Catalogue:
         if sample is None:
             entry.whole_batches.add(sighting.number)
             return
-        if isinstance(origin, Origin) and len(origin.birth.operands) == 1:
-            sample = replace(sample, value=origin.birth.operands[0])
+        if isinstance(origin, Origin):  # The batch's NaN is in no record.
+            sample = replace(sample, value=origin.operand)
         entry.samples[sample.sample, sample.source] = sample
 
     def _origin(self, sighting: Sighting, verdict: _Verdict) -> Origin | Unknown | None:
@@ -155,9 +156,12 @@ class Catalogue:
         assert trace is not None
         if trial.error is not None and not (trace.index_faults or trace.harms):
             raise trial.error  # Such as shapes that do not fit. `fit` would raise it too.
-        arrival = explain.arrival(trace)
-        part = None if arrival is None else trace.dumps[trace.births[arrival].dump].node_name
-        verdict = _Verdict(birthplaces(trace) or looks, self._has_errors(kept), part)
+        first = explain.arrival(trace)
+        arrival = None if first is None else trace.births[first]
+        part = None if arrival is None else trace.dumps[arrival.dump].node_name
+        # A missing value and an infinity in the same tensor are two faults, with two fixes.
+        birth = birthplaces(trace) or looks, arrival and arrival.nan
+        verdict = _Verdict(birth, self._has_errors(kept), part)
         # A probe does not reach into loops, so there only a replay tells faults apart.
         firsts = (trace.births[n] for n in trace.harmful_births if not trace.births[n].parents)
         if not any(trace.dumps[birth.dump].node.loop for birth in firsts):
@@ -165,7 +169,7 @@ class Catalogue:
         return verdict
 
     def _looks(self, trial: Trial) -> Hashable:
-        dirty = symptoms.dirty_inputs(trial.job)
+        dirty = symptoms.input_kinds(trial.job)
         if trial.error is not None:
             message = trial.error.message
             return tuple(re.findall(r"\{\{node [^}]*", message)) or message, dirty

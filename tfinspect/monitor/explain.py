@@ -112,7 +112,10 @@ def with_origin(kept: Kept, origin: Origin | Unknown | None, room: int) -> Kept:
         return kept  # A fresh draw has changed what the step does.
 
     named = Evidence(seen.samples, sources=seen.sources, given=seen.given)
-    births = [replace(birth, rows=known.rows, evidence=named) for birth in trace.births[:added]]
+    births = [  # Bad statistics spoil every record, so they name none.
+        birth if birth.source == "variable" else replace(birth, rows=known.rows, evidence=named)
+        for birth in trace.births[:added]
+    ]
     births += [
         replace(birth, rows=old.rows, evidence=old.evidence)
         for birth, old in zip(trace.births[added:], plain.births, strict=True)

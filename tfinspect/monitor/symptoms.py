@@ -84,6 +84,12 @@ def _kinds(tensor: Tensor) -> tuple[bool, bool, bool]:
     return bool(np.isnan(array).any()), bool(np.inf in array), bool(-np.inf in array)
 
 
+def input_kinds(job: Job) -> tuple[tuple[bool, bool, bool], ...]:
+    """For each float tensor of the batch, whether it holds NaN, +inf and -inf."""
+    tensors = batch.tensors_in([leaf.value for leaf in batch.leaves(job.batch().parts)])
+    return tuple(_kinds(tensor) for tensor in tensors if tensor.dtype.is_floating)
+
+
 def dirty_inputs(job: Job) -> tuple[bool, ...]:
     """Tells a bad input from another fault with the same symptom, at little cost."""
     tensors = batch.tensors_in([leaf.value for leaf in batch.leaves(job.batch().parts)])

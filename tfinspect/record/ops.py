@@ -27,9 +27,10 @@ Passes = Literal[
     "quotient",
     "power",  # It gives 0 only for 0, and grows with its operand's size.
     "weighted",  # A sum of products.
+    "spectrum",  # A Fourier transform along the last axis.
     "bound",  # It picks one of its operands, or a limit.
     "positive",  # In exact arithmetic it never gives 0.
-    "squash",  # In exact arithmetic it never gives 1 or -1.
+    "squash",  # In exact arithmetic it never gives its limit, 1 or -1.
     "steps",  # It rounds on purpose.
     "test",
     "marks",  # It gives 0 except in a few places.
@@ -181,15 +182,15 @@ OPS: dict[str, OpFacts] = {
     ),
     "ResourceGather": OpFacts(passes="copy", indexing=Indexing(1, 0)),
     **_rows(
-        "Sin Cos Tan Atan Asinh Elu Selu Real Imag Conj Complex TanhGrad SigmoidGrad ReluGrad"
-        " Relu6Grad LeakyReluGrad EluGrad SeluGrad SoftplusGrad SoftsignGrad ReciprocalGrad",
+        "Sin Cos Tan Atan Asinh Selu Real Imag Conj Complex TanhGrad SigmoidGrad"
+        " LeakyReluGrad EluGrad SeluGrad SoftplusGrad SoftsignGrad ReciprocalGrad",
         _each(),
     ),
     **_rows("Neg MulNoNan", _each("product")),
     **_rows("Abs Square ComplexAbs", _each("power")),
     **_rows("Sign Floor Ceil Round Rint", _each("steps")),
     **_rows("Sigmoid Softplus Erfc", _each("positive")),
-    **_rows("Tanh Softsign Erf", _each("squash")),
+    **_rows("Tanh Softsign Erf Elu", _each("squash")),
     **_rows(
         "Equal NotEqual Less LessEqual Greater GreaterEqual LogicalAnd LogicalOr LogicalNot",
         _each("test"),
@@ -211,6 +212,7 @@ OPS: dict[str, OpFacts] = {
         OpFacts(reserves_from=3),
     ),
     **_rows("Relu Relu6 Maximum Minimum ClipByValue", _each("bound", xla_differs="on_nan")),
+    **_rows("ReluGrad Relu6Grad", _each("bound")),
     "LeakyRelu": _each(xla_differs="on_nan"),
     "SqrtGrad": _each(accepts=_POSITIVE, xla_differs="always"),
     "RsqrtGrad": _each(xla_differs="always"),
@@ -286,6 +288,7 @@ OPS: dict[str, OpFacts] = {
     **_rows("Max Min", OpFacts("reduce", passes="bound", xla_differs="on_nan")),
     **_rows("Cumsum AvgPool AvgPool3D SegmentSum SegmentMean", OpFacts(passes="sum")),
     **_rows("SegmentMax SegmentMin", OpFacts(passes="bound")),
+    **_rows("FFT IFFT RFFT IRFFT", OpFacts(passes="spectrum")),
     "Cumprod": OpFacts(passes="product"),
     **_rows(
         "MatMul BatchMatMulV2 BatchMatMulV3 Einsum Conv Conv2D Conv3D DepthwiseConv2dNative"

@@ -30,6 +30,7 @@ Unfit = Literal[
 
 Ending = Literal[
     "batch",
+    "unscaled",  # A large value of the batch, among others of its size.
     "equal",  # Values of the batch that are the same, and cancel.
     "zeros",  # Values of the batch that are all 0.
     "no_count",  # A count of things that the batch does not hold.

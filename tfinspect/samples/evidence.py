@@ -76,7 +76,7 @@ def _suspicion(
     if rows and fault.cells:
         judge = partial(_offence, fault) if isinstance(fault, Birth) else partial(_stray, fault)
         return _in_cells(found, tables, rows, fault.cells, judge), rows
-    if trail and trail.ending == "batch":
+    if trail and trail.ending in ("batch", "unscaled"):
         name = trace.dumps[trail.hops[0].dump].node_name
         for table in tables:
             if table and table.leaf.name == name:
@@ -156,7 +156,7 @@ def _at_source(
         columns=None if name is None else (name,),
         outlier=distances is not None and bool(distances[..., column].max() > _OUTLIER_SPREADS),
     )
-    if trail.unfit == "huge" or found.outlier:
+    if trail.ending != "unscaled" and (trail.unfit == "huge" or found.outlier):
         return _counted(found, table, [column], offence), rows
     return _in_part(found, table, source.value), rows
 

@@ -8,6 +8,7 @@ import numpy as np
 from tfinspect.execute import batch
 from tfinspect.execute.stages import Maps, MapsRun
 from tfinspect.record import Array, Birth, as_real
+from tfinspect.record.ops import facts_of
 from tfinspect.replay.recorder import Recorder
 from tfinspect.samples.grid import Grid
 from tfinspect.samples.lots import Feed
@@ -26,6 +27,8 @@ class Origin(NamedTuple):
     dump_count: int
     born_in: Array | None
     """The tensor of the birth, or the row's share of it."""
+    operand: float | None
+    """The value that the op could not take, if one of its operands can be singled out."""
 
 
 class Unknown(NamedTuple):
@@ -87,8 +90,16 @@ class Origins:
             roots = [recorder.births[b.parents[0]] if b.parents else b for b in births]
             birth = min(roots, key=lambda root: (0 not in (root.rows or [0]), root.dump))
             run, node = MapsRun(maps, record, draws, harm.dump), recorder.drafts[birth.dump].node
-            return Origin(run, birth, node.place, recorder.serial, rows_of(birth.dump)[0])
+            born_in, operand = rows_of(birth.dump)[0], _operand_at_fault(birth, node.op_type)
+            return Origin(run, birth, node.place, recorder.serial, born_in, operand)
         return None
+
+
+def _operand_at_fault(birth: Birth, op_type: str) -> float | None:
+    accepts = facts_of(op_type).accepts
+    if accepts is not None and accepts.operand < len(birth.operands):
+        return birth.operands[accepts.operand]
+    return birth.operands[0] if len(birth.operands) == 1 else None
 
 
 def _with_first(element: Any, row: int) -> Any:

@@ -21,7 +21,7 @@ _NEAR = 16
 _MARKER = 1e4
 """A constant of this size that overflows float16 was chosen for float32."""
 _CAUSES: dict[Cause, tuple[Ending, ...]] = {
-    "data": ("batch", "equal", "zeros"),
+    "data": ("batch", "unscaled", "equal", "zeros"),
     "empty": ("no_count", "no_elements", "no_members", "all_masked", "size"),
     "weight": ("variable", "growth", "adapted"),
     "constant": ("constant", "guard", "counter"),
@@ -132,7 +132,8 @@ def _unfit_operand(born: Spot, birth: Birth, values: Values) -> tuple[Lead, Acce
 def _is_sound_if_wider(born: Spot, way: Way, values: Values) -> bool:
     """Whether an overflow is the fault of the dtype or the formula, more than of the operand."""
     dump, size = born.dump, abs(way.source.value)
-    if way.ending in ("no_members", "no_elements") or (way.ending == "batch" and size > 1e9):
+    is_given = way.ending in ("batch", "unscaled")
+    if way.ending in ("no_members", "no_elements") or (is_given and size > 1e9):
         return False
     if way.ending == "constant" and size >= _MARKER:
         return False
@@ -150,7 +151,7 @@ def _is_undone(exponential: Dump, values: Values) -> bool:
     for dump in passed:
         for reader in values.readers(dump):
             facts = facts_of(reader.op_type)
-            if reader.phase == "backward":
+            if reader.phase != exponential.phase:  # A model's output is wanted as it is.
                 continue
             if reader.op_type in ("Log", "Log1p"):
                 return True

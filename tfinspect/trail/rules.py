@@ -14,6 +14,7 @@ LARGE = 10.0
 """A value up to this size is ordinary, so the op that made a huge one of it is the source."""
 _SMALL = 1e-2
 _SUMS = ("sum", "difference")
+_WHOLE_DIVISIONS = ("FloorDiv", "FloorMod", "Mod")
 
 
 class Lead(NamedTuple):
@@ -32,6 +33,8 @@ def hop_back(lead: Lead, values: Values) -> Lead | Ending:
         return "unbounded" if unfit in ("low", "high") else "lost"
     if facts.passes == "marks":
         return "clamped" if unfit == "zero" else "lost"
+    if facts.passes == "spectrum":
+        return _silence(spot, values) if unfit == "zero" else "lost"
     terms = terms_of(spot, values)
     if not terms:
         if facts.flow == "move":
@@ -73,6 +76,15 @@ def _wrapped_around(spot: Spot, values: Values) -> bool:
     return recompute.exactly(spot, values, ops=1) not in (None, spot.value)
 
 
+def _silence(spot: Spot, values: Values) -> Lead | Ending:
+    """A spectrum's 0 is passed on only if its whole signal is 0."""
+    signal, frame = values.inputs(spot.dump)[0], spot.element[:-1]
+    if values.array(signal)[frame].any():
+        return "lost"
+    # A window is 0 at its ends whatever the signal, so the middle tells more.
+    return Lead(Spot(signal, (*frame, signal.shape[-1] // 2), 0.0), "zero")
+
+
 def _selected(terms: Sequence[Term], unfit: Unfit) -> Lead:
     """A constant that `where` fills in stands for the condition that picked it."""
     condition, picked = terms[0], terms[1 if terms[0].value else 2]
@@ -109,6 +121,10 @@ def _zero(spot: Spot, terms: Sequence[Term], unfit: Unfit) -> Lead | Ending:
     if passes == "quotient":
         if terms[0].value == 0:
             return Lead(terms[0].spot, "zero")
+        if spot.dump.op_type == "DivNoNan" and terms[-1].value == 0:
+            return Lead(terms[-1].spot, "zero")
+        if spot.dump.op_type in _WHOLE_DIVISIONS or "int" in spot.dump.dtype:
+            return "clamped"
         return Lead(terms[-1].spot, "infinite") if math.isinf(terms[-1].value) else "underflow"
     if passes in ("product", "power"):
         return Lead(_varying(zeros)[0].spot, "zero") if zeros else "underflow"
@@ -181,7 +197,10 @@ def _outside(spot: Spot, terms: Sequence[Term], unfit: Unfit) -> Lead | Ending:
 
 def _exact(spot: Spot, terms: Sequence[Term], unfit: Unfit) -> Lead | Ending:
     passes = _passes(spot.dump)
-    if passes in ("positive", "squash") and abs(spot.value) == 1:
+    if spot.dump.op_type == "Pow" and terms[0].value == 1:
+        return Lead(terms[0].spot, "exact")  # The exponent makes no difference.
+    limits = (-1,) if spot.dump.op_type == "Elu" else (-1, 1)
+    if passes in ("positive", "squash") and spot.value in limits:
         is_true_value = spot.dump.op_type == "Exp" and terms[0].value == 0
         return Lead(terms[0].spot, "zero") if is_true_value else "saturation"
     if passes == "bound":

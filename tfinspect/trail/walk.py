@@ -18,6 +18,8 @@ from tfinspect.trail.values import LostError, Spot, Values
 _HOPS_MOST = 2000
 _COMMON = 0.25
 """If this share of an operand is unfit, the formula is at fault and not some samples."""
+_MARKER_LEAST = 1e19
+"""No measurement is this large, not even a time in nanoseconds."""
 _SUMS = ("sum", "difference")
 
 
@@ -83,10 +85,13 @@ def _rounded_out(way: Way, accepts: Accepts, values: Values) -> Way | None:
             and not accepts.excess(earlier.spot.value)
         ):
             return way.ended_at(place, "rounding", earlier.spot.value)
-    sums = way.places_of(*_SUMS, "weighted", "product", "quotient")
-    return way.ended_at(
-        sums[0] if sums else 0, "rounding" if accepts.low else "cancellation", exact
-    )
+    sums = way.places_of(*_SUMS, "weighted", "product", "quotient") or [0]
+    if accepts.low:
+        return way.ended_at(sums[0], "rounding", exact)
+    # A later sum, such as one that adds an epsilon, only passes the error on.
+    sizes = [abs(lead.spot.value) for lead in way.leads]
+    shrinking = (at for at in sums if at + 1 < len(sizes) and sizes[at + 1] > 10 * sizes[at])
+    return way.ended_at(next(shrinking, sums[0]), "cancellation", exact)
 
 
 def _may_be_rounding(way: Way, accepts: Accepts) -> bool:
@@ -186,7 +191,9 @@ def _counted(way: Way, values: Values) -> Way | None:
     if is_tested and way.ending != "batch":
         return way.ended_at(place, "no_count")
     summed = as_real(values.array(way.leads[place + 1].spot.dump))
-    is_plain_sum = place not in way.places_of("weighted")
+    # Whole numbers that are added up are counts. Under a maximum or a mean they may be pixels.
+    op = way.leads[place].spot.dump.op_type
+    is_plain_sum = place in way.places_of("sum") and (op != "Mean" or summed.max() <= 1)
     if way.ending == "batch" and (is_tested or (is_plain_sum and (summed % 1 == 0).all())):
         return way._replace(ending="no_count")
     return None
@@ -207,8 +214,10 @@ def _described(way: Way, values: Values) -> Way:
         return way._replace(ending="adapted")
     if ending == "batch" and way.source.value == 0 and _mixes_elements(way):
         ending = "zeros"
+    if ending == "batch" and way.leads[-1].unfit == "huge" and _is_usual(way.source, values):
+        ending = "unscaled"
     if ending == "unbounded" and way.leads[-1].unfit == "exact":
-        ending = "clamped"  # Its output decided a test.
+        ending = "clamped" if way.places_of("test", "steps") else "lost"
     exact = way.exact
     if exact is None and ending in ("underflow", "wraparound", "saturation", "guard"):
         with contextlib.suppress(LostError):
@@ -218,8 +227,21 @@ def _described(way: Way, values: Values) -> Way:
     return Way(way.leads, ending, tuple(term.value for term in terms), exact)
 
 
+def _is_usual(spot: Spot, values: Values) -> bool:
+    """Whether most rows of the batch have values of this size, and it is no marker or padding."""
+    array = values.at_hand(spot.dump)
+    if array is None or not array.ndim or len(array) < 4 or abs(spot.value) > _MARKER_LEAST:
+        return False
+    sizes, size = np.abs(as_real(array).astype(np.float64)), abs(spot.value)
+    if size > 255 and np.count_nonzero(sizes == size) > max(2, len(array) / 4):
+        return False
+    column = sizes[..., spot.element[-1]] if array.ndim > 1 else sizes
+    in_column, in_row = (np.median(s.reshape(len(s), -1).max(axis=1)) for s in (column, sizes))
+    return bool(in_column > size / 5 or in_row > size / 2)
+
+
 def _mixes_elements(way: Way) -> bool:
-    places = way.places_of("sum", "bound", "power", "weighted")
+    places = way.places_of("sum", "bound", "power", "weighted", "spectrum")
     return any(facts_of(way.leads[at].spot.dump.op_type).flow != "each" for at in places)
 
 
