@@ -157,6 +157,7 @@ def test_a_nan_that_only_picks_tokens_is_found(xla):
         assert run.origin is None
         generate(3.5)
     assert (run.origin.step, run.origin.op_type, run.origin.dump.iterations) == (1, "Sqrt", (4,))
+    assert "iteration 4" in run.origin.message
     head.bias.assign([0, 0, np.nan, 0, 0])
     with tfinspect.capture() as run:
         generate(9.0)
@@ -293,3 +294,30 @@ def test_an_rnns_gradients_lie_inside_it(wrap):
         WRAPS[wrap](step_of(model))(x[..., None], y)
     paths = {dump.layer_path for dump in run.steps[0].dumps if dump.phase == "backward"}
     assert paths - {None} == {"net/lstm", "net/lstm/lstm_cell"}
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+def test_weights_that_a_loop_has_ruined_are_no_new_error_in_its_validation(wrap):
+    model, (x, y) = log_net(), spoilt()
+    step, validate = WRAPS[wrap](step_of(model)), WRAPS[wrap](model)
+    with tfinspect.capture() as run:
+        for rows in (slice(8), slice(16, 24), slice(8)):
+            step(x[rows], y[rows])
+            validate(x[:8])
+    (error,) = errors(run)
+    assert where(error) == (1, "forward", "log", "Log", (3,))
+
+
+def test_autograph_has_nothing_to_say_of_a_compiled_model(caplog):
+    with tfinspect.capture() as run:
+        tf.function(log_net())(spoilt()[0])
+    assert "column 2 of x" in str(run)
+    assert "AutoGraph" not in caplog.text
+
+
+def test_an_eager_op_that_raises_is_not_called_healthy():
+    model = net(layers.Embedding(2, 1), layers.Flatten())
+    for attempt in (model, lambda x: step_of(model)(x, 0.0)):
+        with pytest.raises(tf.errors.InvalidArgumentError), tfinspect.capture() as run:
+            attempt(np.full((8, 4), 2.0))
+        assert "wrap the step in tf.function" in run.unwatched[0]

@@ -14,9 +14,11 @@ _NOTICES_MOST = 50
 
 def findings(calls: Sequence[Call], steps: Sequence[Step], is_ignored: IsIgnored) -> list[Finding]:
     """`steps` are the replayed ones, in order of time."""
-    errors = _merged(_errors([step for step in steps if not step.owner.scan], is_ignored))
+    by_loops: dict[str, Finding] = {}
+    errors = _merged(_errors([step for step in steps if not step.owner.scan], is_ignored, by_loops))
     errors = [*map(samples.with_sources, errors), *samples.scan_errors(steps, is_ignored)]
-    errors += [faults.written_from_outside(call) for call in calls if call.spoilt_by]
+    spoilt = (c for c in calls if any(writer.variable not in by_loops for writer in c.spoilt_by))
+    errors += map(faults.written_from_outside, spoilt)
     places = {_place(error) for error in errors}
     notices = _merged(notice for step in steps for notice in faults.notices(step, is_ignored))
     others = [notice for notice in notices if _place(notice) not in places][:_NOTICES_MOST]
@@ -33,8 +35,14 @@ def findings(calls: Sequence[Call], steps: Sequence[Step], is_ignored: IsIgnored
     return errors + sorted(unique.values(), key=lambda f: f.recorded.order if f.recorded else -1)
 
 
-def _errors(steps: Sequence[Step], is_ignored: IsIgnored) -> Iterator[Finding]:
-    """What follows from an earlier error in the same fit is counted as that error again."""
+def _errors(
+    steps: Sequence[Step], is_ignored: IsIgnored, by_loops: dict[str, Finding]
+) -> Iterator[Finding]:
+    """What follows from an earlier error in the same fit is counted as that error again.
+
+    A custom loop's calls take turns, so what it ruins counts in all calls. `by_loops` gets those
+    variables, each with its error.
+    """
     ruined: dict[str, set[str]] = defaultdict(set)
     cause: dict[str, Finding] = {}
     fits: dict[str, Call] = {}
@@ -48,10 +56,16 @@ def _errors(steps: Sequence[Step], is_ignored: IsIgnored) -> Iterator[Finding]:
         # The turns of a loop and the replicas each report the same fault.
         once = {_place(pair[0]): pair for pair in reversed(faults.errors(step, is_ignored))}
         for finding, blame in sorted(once.values(), key=_when):
+            if (first := by_loops.get(faults.bad_variable(step.trace, blame) or "")) is not None:
+                by_loops |= dict.fromkeys(ruins.difference(by_loops), first)
+                yield replace(first, count=count)
+                break
+            if call.kind == "function" and finding.kind == "non_finite":
+                by_loops |= dict.fromkeys(ruins.difference(by_loops), finding)
             earlier = cause.get(model)
             if earlier is not None and finding.kind == "non_finite":
                 diverged = earlier.diverged_at is not None and finding.phase != "input"
-                if diverged or faults.is_aftermath(step.trace, blame, ruined[model]):
+                if diverged or faults.bad_variable(step.trace, blame) in ruined[model]:
                     yield replace(earlier, count=count)
                     break
             if finding.kind == "non_finite" and (ruins or finding.diverged_at is not None):

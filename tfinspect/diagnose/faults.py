@@ -1,7 +1,7 @@
 """The errors and notices of one replayed step."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -97,6 +97,8 @@ def _origin(step: Step, trace: Trace, blame: Blame) -> Finding:
     birth = _across_replicas(trace, trace.births[blame.birth])
     dump = trace.dumps[birth.dump]
     message, account = explain.what_happened(trace, birth), causes.of_birth(trace, birth, blame)
+    if dump.iterations and birth.source != "variable":
+        message += f" That is in iteration {dump.iterations[-1]} of its loop, counted from 0."
     clauses = [explain.data_clause(birth)]
     began = None if blame.intended else divergence.onset(step, birth)
     if began is not None:
@@ -222,12 +224,10 @@ def written_from_outside(call: Call) -> Finding:
     )
 
 
-def is_aftermath(trace: Trace, blame: Blame | None, ruined: Collection[str]) -> bool:
-    """Whether an error only shows variables that an earlier error ruined."""
-    if blame is None:
-        return False
-    birth = trace.births[blame.birth]
-    return birth.source == "variable" and trace.dumps[birth.dump].node.variable in ruined
+def bad_variable(trace: Trace, blame: Blame | None) -> str | None:
+    """The variable that was non-finite before the step, if an error only shows that."""
+    birth = blame and trace.births[blame.birth]
+    return trace.dumps[birth.dump].node.variable if birth and birth.source == "variable" else None
 
 
 def _kind(nan: bool) -> str:

@@ -27,6 +27,10 @@ _INSIDE = (
     "A watched function ran unwatched inside a tape, a replica or another function. "
     "Watch the outermost function."
 )
+_RAISED = (
+    "An eager op raised InvalidArgumentError, and so was not written down. If an index or a label "
+    "is out of range, wrap the step in tf.function to have its row named."
+)
 
 
 class _OfThread(threading.local):
@@ -104,7 +108,7 @@ class Loop(WatchedCall):
             self.recording.update(self.call, raised=None)
             yield True
         except tf.errors.InvalidArgumentError as error:
-            self.recording.update(self.call, raised=type(error).__name__)
+            self._note_raised(error)
             raise
         finally:
             try:
@@ -112,6 +116,11 @@ class Loop(WatchedCall):
                     self.recording.report()
             finally:
                 self._frame = None
+
+    def _note_raised(self, error: Exception) -> None:
+        self.recording.update(self.call, raised=type(error).__name__)
+        if self.call.mode == "eager" and not self.recording.has_news:
+            self.recording.note_gap(self.call, _RAISED)
 
     def _execution(self, function: Any, args: Any, kwargs: Any, plain: Any) -> Execution:
         if is_in_replica() or is_in_tape():
@@ -130,7 +139,8 @@ class Loop(WatchedCall):
 
     def _parts(self, function: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         if self._parameters is None:
-            self._parameters = ["x"] if keras_private.is_model(function) else _names(function)
+            is_model = keras_private.is_model(getattr(function, "python_function", function))
+            self._parameters = ["x"] if is_model else _names(function)
         names = self._parameters
         named = {names[i] if i < len(names) else f"args[{i}]": a for i, a in enumerate(args)}
         return named | kwargs
@@ -201,6 +211,8 @@ class TapeLoop(Loop):
             if error is not None:
                 self.recording.update(self.call, raised=type(error).__name__)
             self._take(self.monitor.after(isinstance(error, tf.errors.InvalidArgumentError)))
+            if isinstance(error, tf.errors.InvalidArgumentError):
+                self._note_raised(error)
 
     def refresh(self) -> None:
         if not self.open_tapes:

@@ -92,8 +92,9 @@ def _model_call(call: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(call)
     def watched(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        found = None
-        if (host := _host(eager_code)) is not None:
+        # AutoGraph converts this for `tf.function(model)`, and knows no `:=`.
+        host, found = _host(eager_code) if tf.executing_eagerly() else None, None
+        if host is not None:
             with host.guard:
                 found = _loop_of_model(host, model, args, kwargs)
         if found is None:
@@ -187,8 +188,9 @@ def _update(apply: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(apply)
     def watched(optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        taping = _step_going_on()
-        if taping is None or (taped := taping.taped) is None or taped.is_updating:
+        taping = _step_going_on() if tf.executing_eagerly() else None
+        taped = taping.taped if taping else None
+        if taping is None or taped is None or taped.is_updating:
             return apply(optimizer, *args, **kwargs)
         with taped.updating():
             result = apply(optimizer, *args, **kwargs)
