@@ -27,6 +27,8 @@ def explained(
     kept: Kept, moment: Moment, data: Data | None, seconds: float, room: int
 ) -> tuple[Kept, float]:
     """For a faulty step of an ordinary call. Also gives the seconds that its search took."""
+    # Samples are checked by a rerun, and the values make way for its copy of the variables.
+    kept.thin_values(max(room - kept.size, room // 8))
     parts, (_, epoch, first_row, _) = moment.job.batch().parts, moment.position
     if data is None or not search.can_search(data.parts["x"]):
         _add_evidence(kept, parts, data, first_row)

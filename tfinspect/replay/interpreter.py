@@ -20,6 +20,7 @@ from tfinspect.replay.recorder import ITERATIONS_KEPT, Recorder
 from tfinspect.replay.value import Value
 
 _UPDATES = {"AssignAddVariableOp": "AddV2", "AssignSubVariableOp": "Sub"}
+_SMALL_CONSTANT = 64
 
 
 class StopReplayError(Exception):
@@ -36,7 +37,7 @@ class Interpreter:
         """
         self._program, self._known, self._recorder = step, known, recorder
         self.observer = Observer(step, recorder)
-        self._constants: dict[Op, Tensor] = {}
+        self._constants: dict[Hashable, Tensor] = {}
         self._logits: dict[Op, Tensor] = {}
         self._reads: dict[Op, Op] = {}
         self.failed_check: tuple[Op, Value] | None = None
@@ -143,9 +144,7 @@ class Interpreter:
 
     def _run_plain(self, op: Op, frame: Frame, inputs: list[Value]) -> list[Value]:
         if op.type == "Const":
-            if op not in self._constants:
-                self._constants[op] = kernels.constant(op)
-            return self.observer.outputs(op, frame, inputs, [self._constants[op]])
+            return self.observer.outputs(op, frame, inputs, [self._constant(op)])
         tensors = [value.tensor for value in inputs]
         if op.type == "Softmax":
             self._logits[op] = tensors[0]
@@ -158,6 +157,14 @@ class Interpreter:
             taps = (Tap(frame.path, ref) for ref in op.outputs)
             results = [self._known.get(tap, own) for tap, own in zip(taps, results, strict=True)]
         return self.observer.outputs(op, frame, inputs, results)
+
+    def _constant(self, op: Op) -> Tensor:
+        """Thousands of a step's constants are the same few numbers."""
+        value = op.attrs["value"]
+        key = value.SerializeToString() if value.ByteSize() <= _SMALL_CONSTANT else op
+        if key not in self._constants:
+            self._constants[key] = kernels.constant(op)
+        return self._constants[key]
 
     def _run_kernel(
         self, op: Op, frame: Frame, inputs: Sequence[Value], tensors: Sequence[Tensor]

@@ -21,11 +21,12 @@ def carried(output: Output, births: Sequence[Birth]) -> dict[int, Share]:
     if output.array.dtype == bool and not value.decided:
         return pooled(output.inputs)  # An assertion may read this test of the values.
     found: dict[int, Share] = {}
+    held = [_births_in(read, births) for read in output.inputs]
     for birth in _births_in(value, births):
         if births[birth].dump == value.serials[0] and births[birth].count > 1:
             found[birth] = _new(output, births[birth], _mask(value, birth, births))
         for position in range(len(output.inputs)):
-            if share := _passed(output, position, birth, births):
+            if birth in held[position] and (share := _passed(output, position, birth, births)):
                 found[birth] = _joined(found[birth], share) if birth in found else share
     return found
 
@@ -76,9 +77,7 @@ def _passed(output: Output, position: int, birth: int, births: Sequence[Birth]) 
     """What an output holds of one input's share."""
     read = output.inputs[position]
     share = read.shares.get(birth)
-    if share is None or birth not in _births_in(read, births):
-        return None
-    if share.labels is None and not share.by_row:
+    if share is None or (share.labels is None and not share.by_row):
         return share
     before = _mask(read, birth, births)
     hit = _mask(output.value, birth, births)
@@ -117,6 +116,8 @@ def _labels_after(output: Output, position: int, labels: Array | None) -> Array 
 
 
 def _joined(one: Share, other: Share) -> Share:
+    if one is other:  # As in most of a step, once a NaN has spread.
+        return one
     labels = None
     if one.labels is not None and other.labels is not None:
         clash = (one.labels != other.labels) & (one.labels > 0) & (other.labels > 0)

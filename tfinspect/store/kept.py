@@ -1,5 +1,6 @@
 """A recorded step with all that it takes to replay it, or to go back to before it."""
 
+import itertools
 from collections.abc import Collection, Hashable
 from functools import cached_property, partial
 from typing import Any
@@ -55,6 +56,20 @@ class Kept(Held):
 
     def drop_values(self) -> None:
         self._values = {}
+
+    def thin_values(self, budget: int) -> None:
+        """Keep those on the trails, then those nearest to the first birth that did harm."""
+        trace = self.trace
+        if trace is None or self.values_size <= budget:
+            return
+        births = [trace.births[number] for number in sorted(trace.harmful_births)]
+        hops = (hop for birth in births if birth.trail for hop in birth.trail.hops)
+        on_trails = {self._serials[hop.dump] for hop in hops}
+        origin = self._serials[births[0].dump] if births else 0
+        nearest = sorted(self._values, key=lambda s: (s not in on_trails, abs(s - origin)))
+        totals = itertools.accumulate(self._values[serial].nbytes for serial in nearest)
+        fitting = (serial for serial, total in zip(nearest, totals, strict=True) if total <= budget)
+        self._values = {serial: self._values[serial] for serial in fitting}
 
     def value(self, dump: Dump) -> Array | None:
         return self._values.get(self._serials[dump.index])
