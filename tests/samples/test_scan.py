@@ -253,7 +253,7 @@ def test_bad_arguments(arguments, options, says):
 
 
 def test_missing_values_and_infinities_are_two_faults():
-    x, y = data()
+    x, y = table(32)
     x[[3, 20], 1], x[[5, 28], 1] = np.nan, np.inf
     missing, infinite = errors(tfinspect.scan(net(), x, y, batch_size=8))
     assert (missing.samples, infinite.samples) == ((3, 20), (5, 28))

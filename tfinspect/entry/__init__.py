@@ -47,7 +47,7 @@ def capture(
             last good ones back; `"continue"` touches nothing; `"raise"` restores, saves and raises
             `NumericError`; `"skip"` undoes the step and trains on.
         steps: Further step numbers to record.
-        memory: Bytes for kept values, batches and snapshots, apart from the newest two snapshots.
+        memory: Bytes for kept values, batches and snapshots, apart from the newest snapshot.
         save_to: Where to save the run whenever a call ends or raises.
     """
     options = Options.of(

@@ -17,9 +17,10 @@ from tfinspect.execute import variables
 from tfinspect.execute.keras_2_steps import Keras2Steps
 from tfinspect.execute.keras_steps import KerasSteps
 from tfinspect.execute.variables import Variables
-from tfinspect.monitor.monitor import Monitor, Plan, Report
+from tfinspect.monitor.monitor import Monitor
 from tfinspect.monitor.recording import Recording
 from tfinspect.monitor.repeats import Judgement
+from tfinspect.monitor.report import Plan, Report
 from tfinspect.monitor.window import Fault
 from tfinspect.private import keras_private
 from tfinspect.record import CallKind

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tfinspect.execute import batch, matching, variables
 from tfinspect.execute.trials import Trials
 from tfinspect.execute.variables import State, Variables
-from tfinspect.monitor import trial
+from tfinspect.monitor import retried
 from tfinspect.monitor.recording import Recording
 from tfinspect.monitor.window import Position
 from tfinspect.options import Options
@@ -42,11 +42,11 @@ def retry(step: Step, model: keras.Model, ignore: Collection[str]) -> Run:
     recording = Recording(Options.of(ignore=ignore, memory=step.source.memory), quiet=True)
     earlier = step.owner
     losses = array("f", earlier.losses[: step.number])  # They tell divergence from a bad batch.
-    with recording.trial(
+    with recording.call_on_copies(
         step.call, model.name, validation=earlier.validation, losses=losses
     ) as call:
         position = Position(step.number, step.epoch, 0, 0)
-        trial.run(recording, call, job, known, state, start.random_draws, position)
+        retried.run(recording, call, job, known, state, start.random_draws, position)
     return recording.run
 
 

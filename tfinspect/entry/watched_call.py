@@ -14,9 +14,10 @@ from tfinspect.execute.eager import EagerSteps
 from tfinspect.execute.job import Execution, NotWatchableError
 from tfinspect.execute.variables import Variables
 from tfinspect.guard import Guard
-from tfinspect.monitor.monitor import Monitor, Plan, Report
+from tfinspect.monitor.monitor import Monitor
 from tfinspect.monitor.recording import Recording
 from tfinspect.monitor.repeats import Judgement
+from tfinspect.monitor.report import Plan, Report
 from tfinspect.monitor.window import Fault
 from tfinspect.private import tf_private
 from tfinspect.record import CallKind

@@ -1,6 +1,8 @@
 """Run a window's steps again on copies of the variables, and compare with what really happened."""
 
+import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from enum import IntEnum
 from functools import cached_property
 
@@ -101,3 +103,12 @@ def _compared(real: Sequence[Tensor], again: Sequence[Tensor]) -> Agreement:
                 return Agreement.DRIFTED
             agreement = Agreement.CLOSE
     return agreement
+
+
+def moments(window: Window, numbers: frozenset[int], finite: bool) -> list[Moment]:
+    """For steps in the middle of an execution, where no snapshot can be taken."""
+    wanted = numbers.intersection(ran.position.number for ran in window.steps[1:])
+    if not wanted:
+        return []
+    passed = itertools.islice(visits(window), max(wanted) - window.steps[0].position.number + 1)
+    return [replace(v.moment, finite=finite) for v in passed if v.ran.position.number in wanted]

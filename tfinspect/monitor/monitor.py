@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -15,41 +15,11 @@ from tfinspect.execute.variables import State, Variables, non_finite, worsened
 from tfinspect.monitor import forward, locate, symptoms, undo
 from tfinspect.monitor.edits import Edits
 from tfinspect.monitor.pace import Pace
+from tfinspect.monitor.report import Plan, Report
 from tfinspect.monitor.streams import Streams
 from tfinspect.monitor.symptoms import Reading
 from tfinspect.monitor.window import Fault, Moment, Position, Ran, Sign, Window, steps_of
 from tfinspect.record import Symptom, Writer
-
-
-class Plan(NamedTuple):
-    """What a call asks of its monitor."""
-
-    wanted: frozenset[int]
-    """The numbers of further steps to record."""
-    memory: int
-    is_familiar: Callable[[Hashable], bool]
-    """Whether a step with this signature may be counted as a repeat without a closer look."""
-    reads_at_once: bool = False
-    """Even on an accelerator, where that makes the host wait."""
-    steps_before: int = 0
-    """How many steps the model has trained before this call."""
-
-
-@dataclass
-class Report:
-    """What a monitor has found out since its last report, apart from faults."""
-
-    step_count: int
-    executables: list[Executable] = field(default_factory=list)
-    """Those that have run for the first time."""
-    losses: dict[int, float] = field(default_factory=dict)
-    repeats: list[Hashable] = field(default_factory=list)
-    """The signatures of steps that were familiar."""
-    moments: list[Moment] = field(default_factory=list)
-    """Steps to record, that are not known to be faulty."""
-    skipped: list[int] = field(default_factory=list)
-    redone: list[Ran] = field(default_factory=list)
-    """The steps after a skipped one, with their new results."""
 
 
 @dataclass
@@ -341,7 +311,8 @@ class Monitor:
         self._open = None
         if not self._suspect:
             self._pace.check_seconds = time.perf_counter() - began
-        report.moments += self._wanted_moments(window)
+        finite = not (window.signs or window.spoilt or self._bad)
+        report.moments += forward.moments(window, self._plan.wanted, finite)
 
     def _close(self, open_window: _Open) -> Window:
         """Check the variables. If anything is wrong, the window is kept for `faults`."""
@@ -374,13 +345,3 @@ class Monitor:
         spoilt = any(nan or not self.variables[p].use.is_buffer for p, nan in self._bad.items())
         finite = not (spoilt or reading.sign or reading.stuck)
         return [Moment(ran.job, ran.position, snapshot, finite=finite)]
-
-    def _wanted_moments(self, window: Window) -> Sequence[Moment]:
-        """For steps in the middle of an execution, where no snapshot can be taken."""
-        wanted = self._plan.wanted.intersection(ran.position.number for ran in window.steps[1:])
-        if not wanted:
-            return ()
-        count = max(wanted) - window.steps[0].position.number + 1
-        visits = itertools.islice(forward.visits(window), count)
-        finite = not (window.signs or window.spoilt or self._bad)
-        return [replace(v.moment, finite=finite) for v in visits if v.ran.position.number in wanted]

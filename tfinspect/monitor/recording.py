@@ -13,10 +13,10 @@ from tfinspect import guard, history
 from tfinspect.errors import NumericError
 from tfinspect.execute.executable import Executable
 from tfinspect.execute.variables import Variables
-from tfinspect.graph import patterns, sites
-from tfinspect.monitor import dataset_loop, explain, folding
-from tfinspect.monitor.monitor import Report
+from tfinspect.graph import sites
+from tfinspect.monitor import dataset_loop, description, explain, folding
 from tfinspect.monitor.repeats import Judgement, Repeats, birthplaces
+from tfinspect.monitor.report import Report
 from tfinspect.monitor.window import Fault, Moment
 from tfinspect.options import Options
 from tfinspect.record import Call, CallKind, Finding, Step, Symptom, Writer
@@ -90,7 +90,7 @@ class Recording:
                     self._calls.remove(old)
 
     @contextlib.contextmanager
-    def trial(self, kind: CallKind, model: str, **fields: Any) -> Iterator[Call]:
+    def call_on_copies(self, kind: CallKind, model: str, **fields: Any) -> Iterator[Call]:
         """A call whose steps run on copies of the variables, so that nobody has to watch it."""
         call = self.begin(None, kind, model, **fields)
         try:
@@ -245,21 +245,7 @@ class Recording:
         if id(executable.outline) in described:  # Eager steps that are alike share one.
             return
         described.add(id(executable.outline))
-        program = executable.program
-        call.layer_ids = call.layer_ids | {path: one.id for path, one in program.layers.items()}
-        call.layers = call.layers | {path: one.class_name for path, one in program.layers.items()}
-        if not executable.is_compiled:
-            call.mode = "eager"
-        elif call.mode == "graph" and any(place.xla for place in program.places):
-            call.mode = "xla"
-        if call.kind == "function" and len(described) == 1:
-            models = (p.label.layers[0].name for p in program.places if p.label.in_model)
-            call.model = next(models, call.model)
-        found = {
-            (p.name, p.node.place): p
-            for p in (*patterns.unstable_patterns(program), *call.patterns)
-        }
-        call.patterns = list(found.values())
+        self.update(call, **description.of(executable, call, is_first=len(described) == 1))
 
     @property
     def has_news(self) -> bool:

@@ -7,8 +7,8 @@ from functools import partial
 from tfinspect.execute import batch
 from tfinspect.execute.trials import Trial, Trials
 from tfinspect.monitor.catalogue import Catalogue, Sighting
-from tfinspect.monitor.monitor import Report
 from tfinspect.monitor.recording import Recording
+from tfinspect.monitor.report import Report
 from tfinspect.record import Call
 from tfinspect.record.scan import BadSample
 from tfinspect.samples import isolate

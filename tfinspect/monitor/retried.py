@@ -9,8 +9,8 @@ from tfinspect.execute.executable import Rerun, Tapped
 from tfinspect.execute.job import Job
 from tfinspect.execute.variables import State, Variables, non_finite, worsened
 from tfinspect.monitor import locate, symptoms
-from tfinspect.monitor.monitor import Report
 from tfinspect.monitor.recording import Recording
+from tfinspect.monitor.report import Report
 from tfinspect.monitor.window import Moment, Position, Ran, Sign, Window
 from tfinspect.record import Array, Call, Symptom
 
