@@ -1,7 +1,10 @@
 """Tiny models and data that many tests share."""
 
+import functools
+
 import keras
 import numpy as np
+import tensorflow as tf
 from keras import layers
 
 import tfinspect
@@ -12,6 +15,12 @@ def data(samples=32, width=4, seed=0):
     rng = np.random.default_rng(seed)
     x = rng.uniform(1.0, 2.0, size=(samples, width)).astype("float32")
     return x, rng.normal(size=(samples, 1)).astype("float32")
+
+
+@functools.cache
+def two_replicas():
+    """One for the whole process: the collective ops of two such strategies clash."""
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 
 
 class Apply(layers.Layer):

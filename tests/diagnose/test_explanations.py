@@ -18,7 +18,7 @@ INF = float("inf")
     [
         (tf.math.log, 0.0, "Log", "log of 0", "maximum(x, 1e-7)"),
         (tf.math.log, -2.0, "Log", "negative number, -2", "in the data"),
-        (tf.math.log1p, -9.0, "Log1p", "gets -9", "maximum(x, -0.999999)"),
+        (tf.math.log1p, -9.0, "Log1p", "gets -9", "in the data"),
         (lambda x: x / x, 0.0, "RealDiv", "divides 0 by 0", "divide_no_nan"),
         (lambda x: 3 / x, 0.0, "RealDiv", "divides 3 by 0", "divide_no_nan"),
         (tf.math.reciprocal, 0.0, "Reciprocal", "divides 1 by 0", "divide_no_nan"),
@@ -33,7 +33,7 @@ INF = float("inf")
         (tf.atanh, 1.0, "Atanh", "gets 1", "clip"),
         (lambda x: tf.reduce_mean(x[x > 9]), 0.0, "Mean", "empty tensor", "empty"),
         (lambda x: tf.reduce_max(x[x > 9]), 0.0, "Max", "empty tensor", "empty"),
-        (lambda x: tf.cast(x, "float16"), 7e4, "Cast", "float16 limit of 65504", "float32"),
+        (lambda x: tf.cast(x, "float16"), 7e4, "Cast", "float16 limit of 65504", "scale that"),
         (lambda x: tf.square(tf.cast(x, "float16")), 300.0, "Square", "Squaring 300", "float32"),
         (lambda x: x * -INF, 0.0, "Mul", "multiplies 0 by -inf", "finite number"),
         (lambda x: tf.where(x < 0, INF, x), -1.0, "SelectV2", "constant +inf", "ignore"),

@@ -13,12 +13,22 @@ import tensorflow as tf
 from keras import layers
 
 import tfinspect
-from tests.models import Apply, assert_identical, data, errors, fit, net, watched_fit, where
+from tests.models import (
+    Apply,
+    assert_identical,
+    data,
+    errors,
+    fit,
+    net,
+    two_replicas,
+    watched_fit,
+    where,
+)
 
 
 @pytest.fixture(scope="module")
 def strategy():
-    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    return two_replicas()
 
 
 def mirrored(strategy, **options):

@@ -7,7 +7,17 @@ import tensorflow as tf
 from keras import layers
 
 import tfinspect
-from tests.models import Apply, assert_identical, data, fit, is_finite, net, state, watched_fit
+from tests.models import (
+    Apply,
+    assert_identical,
+    data,
+    fit,
+    is_finite,
+    net,
+    state,
+    two_replicas,
+    watched_fit,
+)
 from tfinspect.execute import variables
 
 LOUD, SILENT = (3, 20, 21, 39), (9, 27)
@@ -98,10 +108,8 @@ def test_on_an_accelerator(monkeypatch):
 
 
 def test_under_a_strategy():
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
-
     def make():
-        with strategy.scope():
+        with two_replicas().scope():
             return build()
 
     assert_skipping_is_exact(make)

@@ -18,6 +18,8 @@ def timeline(run: Run, call: Call | None) -> Json | None:
     if call is None:
         return None
     failed = {error.recorded for error in run.known_errors}
+    failed |= {step for step in run.steps if _did_harm(step)}
+    firsts = {(step.owner, step.number) for step in failed if step}
     names = _call_names([*dict.fromkeys([*run.calls, call])])
     return {
         "call": names[call].rstrip(",") if len(names) > 1 else None,
@@ -29,7 +31,7 @@ def timeline(run: Run, call: Call | None) -> Json | None:
                 "step": step.order,
                 "number": step.number,
                 "label": f"{names.get(step.owner, step.call)} step {step.number}",
-                "error": step in failed or _did_harm(step),
+                "error": step in failed or (step.owner, step.repeat_of) in firsts,
                 "skipped": step.number in step.owner.skipped,
                 "plotted": step.owner is call,
             }

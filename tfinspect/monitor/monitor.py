@@ -283,7 +283,8 @@ class Monitor:
             sign = reading.sign
             if reading.loss is not None:
                 report.losses[last] = reading.loss
-            if sign and len(group) == 1 and self._plan.is_familiar(sign.signature):
+            may_count = len(group) == 1 and last not in self._plan.wanted
+            if sign and may_count and self._plan.is_familiar(sign.signature):
                 report.repeats.append(sign.signature)
             elif sign:
                 window.signs[last] = sign

@@ -152,7 +152,7 @@ class Recording:
             judgement = judgement or self._judge(call, fault, ruined, variables, data)
             progress.judged = {number: judgement}
             if judgement.first != number:
-                self._doubt(call, number)
+                self._doubt(call, number, judgement.first)
                 self._count(call, judgement)
         return progress.judged[number]
 
@@ -229,11 +229,12 @@ class Recording:
                 sentence = "Steps that were asked for are missing: the temporary folder is full."
                 self.note_gap(step.owner, sentence)
 
-    def _doubt(self, call: Call, number: int) -> None:
-        """A step that was recorded as healthy has turned out to repeat a fault."""
+    def _doubt(self, call: Call, number: int, first: int) -> None:
+        """A step that was recorded with no symptom has turned out to repeat a fault."""
         for kept in self.store.shelf.of(call):
-            if kept.step.number == number and kept.step.finite:
-                self.store.shelf.add(kept.as_step(replace(kept.step, finite=False)))
+            if kept.step.number == number:
+                step = replace(kept.step, finite=False, repeat_of=first)
+                self.store.shelf.add(kept.as_step(step))
 
     def _count(self, call: Call, judgement: Judgement) -> None:
         call.repeats[judgement.first] = call.repeats.get(judgement.first, 0) + 1

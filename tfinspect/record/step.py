@@ -46,6 +46,8 @@ class Step:
     """Sorts steps of different calls by time."""
     finite: bool = field(default=True, kw_only=True)
     """Whether the real step's results and the variables that it started from were finite."""
+    repeat_of: int | None = field(default=None, kw_only=True)
+    """The number of an earlier step of its call whose symptom it showed again."""
 
     @property
     def call(self) -> CallKind:

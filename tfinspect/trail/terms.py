@@ -38,6 +38,8 @@ def terms_of(spot: Spot, values: Values) -> list[Term]:
     if (copied := _copied_from(spot, inputs, values)) is not None:
         return [Term(copied, 1, copied.value, values.is_fixed(copied.dump))]
     if facts.flow in ("each", "select") or facts.passes == "copy":
+        if facts.passes != "copy" and (op := values.op(dump)) and len(inputs) < len(op.inputs):
+            raise LostError  # An operand comes from an iteration that the record leaves out.
         spots = [values.spot(read, _broadcast(spot, read)) for read in inputs]
         signs = _signs(dump.op_type, [each.value for each in spots])
         return [
