@@ -136,7 +136,10 @@ def items(source, lengths, rng):
     return np.array([" ".join(WORDS[i] for i in row) for row in ids], object)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("PLANTED", "8"))))
+EAGER_WITH_TEXT = 289  # Another row in the bad one's place changes the shapes of this step.
+
+
+@pytest.mark.parametrize("seed", sorted({*range(int(os.getenv("PLANTED", "8"))), EAGER_WITH_TEXT}))
 def test_a_planted_fault_is_found_exactly(seed):
     rng = np.random.default_rng(seed)
     keras.utils.set_random_seed(seed)

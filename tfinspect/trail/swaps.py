@@ -39,7 +39,12 @@ class Swaps:
             healthy = next(row for row in range(self.size) if row not in suspects)
             order = [healthy if row in suspects else row for row in range(self.size)]
             values = {at: _reordered(leaf.value, order) for at, leaf in enumerate(self._leaves)}
-            self._left[suspects] = self._faults_left(values)
+            left = set(self._faults_left(values))
+            # An eager step was recorded with its shapes, which another text or ragged row changes.
+            plain = {at: pieces for at, pieces in values.items() if _keeps_shapes(pieces[0])}
+            if left and 0 < len(plain) < len(values):
+                left &= set(self._faults_left(plain))
+            self._left[suspects] = left
         return self._place(fault) not in self._left[suspects]
 
     def is_sound_with(self, fault: Birth | IndexFault, arrays: Mapping[int, Array]) -> bool:
@@ -111,6 +116,10 @@ class Swaps:
         births = (again.births[number] for number in again.harmful_births)
         faults: list[Birth | IndexFault] = [*births, *again.index_faults]
         return {again.dumps[fault.dump].node.place for fault in faults}
+
+
+def _keeps_shapes(piece: Any) -> bool:
+    return isinstance(piece, tf.Tensor) and piece.dtype != tf.string
 
 
 def _is_inexact(tensor: Tensor) -> bool:
