@@ -9,6 +9,7 @@ import statistics
 import tempfile
 import threading
 import time
+from functools import partial
 
 import keras
 import tensorflow as tf
@@ -100,21 +101,26 @@ def fit_row(name, options, peers):
     return [f"{statistics.median(plain) / steps * 1e3:.2f}", *cells]
 
 
-def predict_row(name, options):
-    """Whole calls, so each includes tfinspect's set-up."""
-    x, batch = zoo.data_for(name, rounds=4)[0], zoo.MODELS[name][1]
-    model = zoo.compiled(name, **options)
+def whole_calls(calls, steps):
+    """Times a plain call, a control and one under `capture`, which includes tfinspect's set-up."""
     settings = [contextlib.nullcontext, contextlib.nullcontext, tfinspect.capture]
     seconds = [[], [], []]
     for number in range(ROUNDS + 1):
         for side in range(3)[:: 1 if number % 2 else -1]:
             began = time.perf_counter()
             with settings[side]():
-                model.predict(x, batch, verbose=0)
+                calls[side]()
             seconds[side].append(time.perf_counter() - began)
+    assert tfinspect.last().calls[0].step_count == steps
     plain, control, watched = (times[1:] for times in seconds)
-    step = statistics.median(plain) / (len(x) / batch) * 1e3
+    step = statistics.median(plain) / steps * 1e3
     return [f"{step:.2f}", ratio(control, plain), ratio(watched, plain)]
+
+
+def predict_row(name, options):
+    x, batch = zoo.data_for(name, rounds=4)[0], zoo.MODELS[name][1]
+    predict = partial(zoo.compiled(name, **options).predict, x, batch, verbose=0)
+    return whole_calls([predict] * 3, len(x) // batch)
 
 
 def main(peers=True):
@@ -136,16 +142,18 @@ def modes():
         ("MLP", {"run_eagerly": True}),
     ):
         print(" | ".join([str(options), name, *fit_row(name, options, {})]), flush=True)
+    (x, y), batch = zoo.data_for("tiny", rounds=25), zoo.MODELS["tiny"][1]
+    models = [zoo.compiled("tiny", steps_per_execution=30) for _ in range(3)]
+    row = whole_calls([partial(m.fit, x, y, batch, verbose=0) for m in models], len(x) // batch)
+    print(" | ".join([f"The first, as whole calls of {len(x) // batch} steps", "tiny", *row]))
 
 
 def loop():
     """A custom loop around a `tf.function`."""
 
-    def side(name, wrap):
-        model, (x, y), batch = zoo.compiled(name), zoo.data_for(name), zoo.MODELS[name][1]
-        batches = list(tf.data.Dataset.from_tensor_slices((x, y)).batch(batch))
+    def side(name, batches):
+        model = zoo.compiled(name)
 
-        @wrap
         @tf.function
         def step(x, y):
             with tf.GradientTape() as tape:
@@ -154,18 +162,11 @@ def loop():
             model.optimizer.apply(tape.gradient(loss, weights), weights)
             return loss
 
-        def epoch():
-            began = time.perf_counter()
-            for x, y in batches:
-                step(x, y)
-            return time.perf_counter() - began
+        return lambda: [step(x, y) for x, y in batches]
 
-        return epoch
-
-    print("Model | Plain step, ms | Control | tfinspect")
-    for name, (_, _, steps) in zoo.MODELS.items():
-        sides = [side(name, wrap) for wrap in (lambda f: f, lambda f: f, tfinspect.watch)]
-        rounds = [[epoch() for epoch in sides] for _ in range(ROUNDS + 1)]
-        plain, control, watched = zip(*rounds[1:], strict=True)
-        step = f"{statistics.median(plain) / steps * 1e3:.2f}"
-        print(" | ".join([name, step, ratio(control, plain), ratio(watched, plain)]), flush=True)
+    print("Model | Steps | Plain step, ms | Control | tfinspect")
+    for name, (_, batch, _) in zoo.MODELS.items():
+        data = tf.data.Dataset.from_tensor_slices(zoo.data_for(name, rounds=4))
+        batches = list(data.batch(batch))
+        row = whole_calls([side(name, batches) for _ in range(3)], len(batches))
+        print(" | ".join([name, str(len(batches)), *row]), flush=True)
