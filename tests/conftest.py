@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -14,6 +15,13 @@ def pytest_configure():
     # Two logical devices let MirroredStrategy run anywhere. They must be set first of all.
     cpu = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+
+
+@pytest.fixture(autouse=True)
+def prompt_collection():
+    """Freeing a `tf.data` iterator can take as long as it has lived, so none is left to age."""
+    gc.collect()
+    gc.freeze()  # Or each collection would walk through all of TensorFlow's modules.
 
 
 @pytest.fixture(autouse=True)

@@ -32,7 +32,7 @@ def main(arguments: list[str]) -> int:
         "ruff format": [*PYTHON, "ruff", "format", "--check"],
         "mypy": [*PYTHON, "mypy"],
         "tsc, eslint and prettier": [NPM, "run", "--silent", "lint"],
-        "pytest": [*PYTHON, "pytest", "-q", "-n", "2", "--dist", "loadgroup", "--durations", "10"],
+        "pytest": [*PYTHON, "pytest", "-q", "-n", "3", "--dist", "loadgroup", "--durations", "10"],
     }
     failed = [name for name, command in checks.items() if not run(*command)]
     print(f"Failed: {'; '.join(failed)}" if failed else "All checks passed.")

@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfinspect.execute import batch
 from tfinspect.private.tf_private import Tensor
 
 
@@ -45,8 +46,7 @@ def _next_of(optional: Any, held: Tensor, cursor: Tensor) -> Any:
         position = tf.raw_ops.ReadVariableOp(resource=cursor, dtype=tf.int32)
         tf.raw_ops.AssignVariableOp(resource=cursor, value=position + 1)
         batches = tf.raw_ops.ReadVariableOp(resource=held, dtype=tf.variant)
-        wrapped = [tf.gather(batches, position)]
-        return tf.nest.pack_sequence_as(optional, wrapped, expand_composites=True).get_value()
+        return batch.unwrapped(optional, tf.gather(batches, position))
 
     return next_batch
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tfinspect.execute import batch
 from tfinspect.graph import tracing
 from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Concrete, Tensor
@@ -30,7 +31,7 @@ class Taken(NamedTuple):
                 element_shape=-1,
                 element_dtype=tf.variant,
             )
-        return tf_private.from_flat(self.optional, [wrapped]).get_value()
+        return batch.unwrapped(self.optional, wrapped)
 
 
 class Tee:
@@ -75,7 +76,7 @@ class _Keeping(NamedTuple):
         return optional
 
     def _keep(self, optional: Any) -> None:
-        (wrapped,) = tf_private.to_flat(tf.OptionalSpec(optional.element_spec), optional)
+        (wrapped,) = tf.nest.flatten(optional, expand_composites=True)
         batches = tf.raw_ops.ReadVariableOp(resource=self.batches, dtype=tf.variant)
         batches = tf.raw_ops.TensorListPushBack(input_handle=batches, tensor=wrapped)
         tf.raw_ops.AssignVariableOp(resource=self.batches, value=batches)

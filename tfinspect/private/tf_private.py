@@ -333,7 +333,3 @@ def flatten_with_paths(nested: Any, **options: bool) -> list[tuple[tuple[Any, ..
 
 def to_flat(spec: Any, value: Any) -> list[Tensor]:
     return list(structure.to_tensor_list(spec, value))
-
-
-def from_flat(spec: Any, tensors: list[Tensor]) -> Any:
-    return structure.from_tensor_list(spec, tensors)
