@@ -97,7 +97,7 @@ def test_code_runs_as_it_does_under_time(kernel):
     assert kernel.run("%tfinspect -1").value == "-1"
     assert kernel.run("%tfinspect 1 + 1;").value is None
     assert kernel.run("%%tfinspect\n1 + 1;  # quiet").value is None
-    nested = kernel.run("%%tfinspect\nsaid = !echo hi\nhere = %pwd\nsaid[0], bool(here)")
+    nested = kernel.run("%%tfinspect\nsaid = %sx echo hi\nhere = %pwd\nsaid[0], bool(here)")
     assert nested.value == "('hi', True)"
     assert "Wall time" in kernel.run("%%tfinspect\n%%time\n1").text
     assert kernel.run("def f(n):\n    m = %tfinspect n + 1\n    return m\nf(2)").value == "3"
@@ -143,7 +143,7 @@ def test_bad_usage_runs_nothing(kernel, first_line, message):
 
 
 def test_a_syntax_error_runs_nothing_and_names_its_line(kernel):
-    shown = kernel.attempt("%%tfinspect\nran = True\nfit(")
+    shown = kernel.attempt("%%tfinspect\nran = True\nfit(]")
     assert (shown.error.ename, shown.inspectors) == ("SyntaxError", 0)
     assert "line 3" in shown.error.evalue
     assert kernel.evaluate("'ran' in globals()") is False
