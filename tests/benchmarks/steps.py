@@ -9,7 +9,6 @@ import statistics
 import tempfile
 import threading
 import time
-from functools import partial
 
 import keras
 import tensorflow as tf
@@ -119,8 +118,8 @@ def whole_calls(calls, steps):
 
 def predict_row(name, options):
     x, batch = zoo.data_for(name, rounds=4)[0], zoo.MODELS[name][1]
-    predict = partial(zoo.compiled(name, **options).predict, x, batch, verbose=0)
-    return whole_calls([predict] * 3, len(x) // batch)
+    model = zoo.compiled(name, **options)
+    return whole_calls([lambda: model.predict(x, batch, verbose=0)] * 3, len(x) // batch)
 
 
 def main(peers=True):
@@ -144,7 +143,8 @@ def modes():
         print(" | ".join([str(options), name, *fit_row(name, options, {})]), flush=True)
     (x, y), batch = zoo.data_for("tiny", rounds=25), zoo.MODELS["tiny"][1]
     models = [zoo.compiled("tiny", steps_per_execution=30) for _ in range(3)]
-    row = whole_calls([partial(m.fit, x, y, batch, verbose=0) for m in models], len(x) // batch)
+    fits = [lambda model=model: model.fit(x, y, batch, verbose=0) for model in models]
+    row = whole_calls(fits, len(x) // batch)
     print(" | ".join([f"The first, as whole calls of {len(x) // batch} steps", "tiny", *row]))
 
 

@@ -126,3 +126,26 @@ def test_as_a_method_under_a_tape_and_after_it_is_gone():
     del scaler
     gc.collect()
     assert (run.origin.rows, run.steps[0].dumps[0].node_name) == ((1,), "x")
+
+
+def test_each_kind_of_argument_keeps_going_to_its_own_trace():
+    def outcome(wrap):
+        keras.utils.set_random_seed(0)
+        models = [log_net(), log_net()]
+
+        @tf.function
+        def step(model, batch, power=1, flipped=False):
+            x = tf.cast(batch["x"], tf.float32) ** power
+            return model(x[::-1] if flipped else x) - batch["shift"]
+
+        rng, watched, results = np.random.default_rng(0), wrap(step), []
+        for _ in range(60):
+            x = data(int(rng.choice([4, 5])))[0].astype(rng.choice(["float32", "float64"]))
+            items = [("x", x + rng.random()), ("shift", tf.constant(rng.random(), tf.float32))]
+            options = [{}, {"power": 2}, {"flipped": True}][rng.integers(3)]
+            batch = dict(items[:: rng.choice([1, -1])])
+            results.append(watched(models[rng.integers(2)], batch, **options).numpy())
+        return results
+
+    assert_identical(outcome(tfinspect.watch), outcome(lambda step: step))
+    assert tfinspect.last().calls[0].step_count == 60

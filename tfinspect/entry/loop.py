@@ -16,8 +16,9 @@ import tensorflow as tf
 from tfinspect.entry.watched_call import WatchedCall
 from tfinspect.execute import batch, router
 from tfinspect.execute.eager import Eager
-from tfinspect.execute.job import Execution, NotWatchableError, Single
+from tfinspect.execute.job import Execution, Job, NotWatchableError, Single
 from tfinspect.execute.router import Router
+from tfinspect.execute.routes import Routes, kind_of
 from tfinspect.execute.taped import Taped
 from tfinspect.monitor.recording import Recording
 from tfinspect.private import keras_private, tf_private
@@ -76,6 +77,7 @@ class Loop(WatchedCall):
         self._subject = weakref.ref(subject)
         self._turn = threading.Lock()
         self._parameters: list[str] | None = None
+        self._routes = Routes()
 
     def subject(self) -> Any:
         """What the loop calls, or `None` once that is gone."""
@@ -128,14 +130,23 @@ class Loop(WatchedCall):
         is_compiled = isinstance(function, tf.types.experimental.PolymorphicFunction)
         is_compiled = is_compiled and not tf.config.functions_run_eagerly()
         if is_compiled:
-            args, kwargs = batch.as_tensors((args, kwargs))
+            args = tuple(map(batch.as_tensors, args))
+            kwargs = {name: batch.as_tensors(value) for name, value in kwargs.items()}
         data, parts = (*args, kwargs) if kwargs else args, self._parts(function, args, kwargs)
         if self.call.kind == "predict":
             data = next(iter(parts.values()), None)
         if not is_compiled:
             return Eager(self.eager, plain, data, parts)
-        concrete = router.trace(function, args, kwargs)
-        return Single(Router(function, "function", None).job(concrete, args, kwargs, data, parts))
+
+        def dispatch() -> Job:
+            concrete = router.trace(function, args, kwargs)
+            return Router(function, "function", None).job(concrete, args, kwargs, data, parts)
+
+        # Within a strategy, the scope and the device choose the trace too.
+        if tf.distribute.has_strategy() or (kind := kind_of((args, kwargs))) is None:
+            return Single(dispatch())
+        tensors = batch.tensors_in((args, kwargs))
+        return Single(self._routes.job(kind, tensors, data, parts, dispatch))
 
     def _parts(self, function: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         if self._parameters is None:

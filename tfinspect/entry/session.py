@@ -156,8 +156,9 @@ class Session(Watcher):
         is_empty = not self._recording.run.calls and WatchedCall.last_step_at < self._began
         if is_empty and error is None and not (self._quiet or self.guard.failed):
             guard.warn(
-                "tfinspect.capture watched nothing: no Keras model or GradientTape ran in it. "
-                "Wrap any other function in tfinspect.watch."
+                "tfinspect.capture watched nothing: it saw no Keras model or GradientTape run. "
+                "Wrap any other function in tfinspect.watch, and look up a method such as "
+                "model.fit inside the block."
             )
 
 

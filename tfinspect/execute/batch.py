@@ -114,7 +114,7 @@ def as_tensors(nest: Any) -> Any:
             return tf.constant(np.array(value))
         return value
 
-    return tf.nest.map_structure(convert, nest)
+    return tf.nest.map_structure(convert, nest) if tf.nest.is_nested(nest) else convert(nest)
 
 
 def as_arrays(nest: Any) -> Any:

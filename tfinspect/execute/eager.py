@@ -76,8 +76,7 @@ class Eager:
         self._inputs = list({id(tensor): tensor for tensor in tensors}.values())
         self._size = sum(map(batch.size_of, self._inputs))
         self._seen = set(map(tf_private.serial_of, self._inputs))
-        self._before = variables.described(known())
-        self.variables = self._before.values()
+        self.variables = variables.described(known())
         self._log: list[Entry] = []
         self._drawn: Tapped = {}
         self._tests: Tapped = {}
@@ -186,7 +185,7 @@ class Eager:
 
     def _meet(self, handle: Tensor, attrs: Sequence[Any]) -> None:
         """A variable that the step makes, or that is not the model's, is read on first sight."""
-        if id(handle) not in self._before and id(handle) not in self._met:
+        if id(handle) not in self.variables and id(handle) not in self._met:
             dtype = attributes(attrs).get("dtype")
             with contextlib.suppress(tf.errors.OpError, TypeError):
                 self._met[id(handle)] = kernels.read(handle, tf.as_dtype(dtype).as_datatype_enum)

@@ -1,6 +1,6 @@
 """Steps that are about to run: a job is one step, and an execution runs one or several."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
@@ -66,8 +66,8 @@ class Execution(Protocol):
     """One trip into TensorFlow. It runs once."""
 
     @property
-    def variables(self) -> Iterable[Variable]:
-        """Those that it is known to touch."""
+    def variables(self) -> Mapping[int, Variable]:
+        """Those that it is known to touch. Executions that are alike share this mapping."""
 
     def run(self, with_shares: bool) -> Any:
         """Gives the caller's result. `with_shares` taps what it adds to the running metrics."""
@@ -88,7 +88,7 @@ class Single:
     """The execution of one compiled step."""
 
     def __init__(self, job: Job) -> None:
-        self.variables = job.variables.values()
+        self.variables = job.variables
         self._job = job
         self._given: tuple[Sequence[Tensor] | None, Tapped] = None, {}
 
@@ -107,7 +107,7 @@ class Grouped:
 
     def __init__(
         self,
-        variables: Iterable[Variable],
+        variables: Mapping[int, Variable],
         loop: Callable[[], Any],
         jobs: Callable[[], Sequence[Job]],
     ) -> None:

@@ -99,7 +99,7 @@ class Keras2Steps:
         job = Job(executable, job.variables, rows, size, lambda: held, job.concrete)
         # A seeded kernel that has run holds its place in the stream, which a copy would lose.
         has_run = executable.seeded and not tracing.was_labelled(job.concrete)
-        return Grouped(job.variables.values(), plain, lambda: [job]) if has_run else Single(job)
+        return Grouped(job.variables, plain, lambda: [job]) if has_run else Single(job)
 
     def _plain(self, spec: Any, data: Any) -> Any:
         """Keras's function itself, on a batch that has been taken already."""

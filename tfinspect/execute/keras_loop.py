@@ -24,7 +24,7 @@ class KerasLoop:
         arguments = len(concrete.inputs) - len(concrete.captured_inputs)
         inputs = concrete.inputs[:arguments] + concrete.captured_inputs
         executable = of_step.executable(concrete, inputs)
-        self._variables = executable.variables_among(inputs).values()
+        self._variables = executable.variables_among(inputs)
         is_distributed = not isinstance(iterator, tf.data.Iterator)
         self.runs_singly = is_distributed or executable.runs_singly(count)
         self.seeded = executable.seeded

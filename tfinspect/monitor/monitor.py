@@ -74,7 +74,7 @@ class Monitor:
         """Gives whether the execution should tap its shares of the running metrics."""
         self._edits.pause()
         if execution.variables is not self._added:
-            self._adopt(self._hold(self.variables.add(execution.variables)))
+            self._adopt(self._hold(self.variables.add(execution.variables.values())))
             self._added = execution.variables
         touched = self._edits.touched
         reset = any(self.variables[path].use.by_metric for path in touched)
