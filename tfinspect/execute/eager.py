@@ -129,7 +129,7 @@ class Eager:
         op_name: str | None = None,
         graph: Any = None,
     ) -> None:
-        if graph is not None or self._is_full:
+        if graph is not None or len(self._log) >= _OPS_MOST:
             return
         try:
             op_type, doing = _doing(op_type)
@@ -148,19 +148,21 @@ class Eager:
     ) -> None:
         label = self._steps.labeller.label(sys._getframe(2))
         self._steps.labeller.remember(attrs, op_type, label)
-        serials = list(map(self._serial, inputs))
-        made = list(map(tf_private.serial_of, outputs))
+        serials, made = self._serials(inputs), tuple(map(tf_private.serial_of, outputs))
         self._seen.update(made)
+        self._log.append(Entry(op_type, serials, attrs, made, label))
+        if doing is _Doing.COMPUTES:
+            return
         if doing is _Doing.USES_VARIABLE:
             self._meet(inputs[0], attrs)
-        elif doing is _Doing.CALLS:
+            return
+        if doing is _Doing.CALLS:
             self._functions.append(tf_private.running_function(sys._getframe()))
         elif doing is _Doing.DRAWS:
             drawn = zip(made, outputs, strict=True)
             self._drawn.update((Tap((), ref_of(n)), t) for n, t in drawn if t.dtype != tf.resource)
-        if doing in (_Doing.DRAWS, _Doing.MAY_DECIDE) and label.phase not in ("backward", "metric"):
+        if doing is not _Doing.CALLS and label.phase not in ("backward", "metric"):
             self._test_for_nan(Op("", op_type, (), (), attributes(attrs)), inputs, serials)
-        self._log.append(Entry(op_type, serials, attrs, made, label))
 
     def _test_for_nan(self, op: Op, inputs: Sequence[Tensor], serials: Sequence[int]) -> None:
         """An argmax or the like leaves no sign of a NaN in the step's results."""
@@ -173,6 +175,16 @@ class Eager:
     @property
     def _is_full(self) -> bool:
         return len(self._log) >= _OPS_MOST
+
+    def _serials(self, tensors: Sequence[Tensor]) -> tuple[int, ...]:
+        """Most ops take only tensors that the step has met, and that case must be quick."""
+        try:
+            serials = tuple(map(tf_private.serial_of, tensors))
+            if self._seen.issuperset(serials):
+                return serials
+        except AttributeError:  # One is a Python number or an array.
+            pass
+        return tuple(map(self._serial, tensors))
 
     def _serial(self, tensor: Tensor) -> int:
         if not isinstance(tensor, tf.Tensor):

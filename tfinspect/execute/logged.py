@@ -19,9 +19,9 @@ class Entry(NamedTuple):
     """One op that ran. Tensors go by their serial numbers."""
 
     op_type: str
-    inputs: list[int]
+    inputs: tuple[int, ...]
     attrs: Sequence[Any]
-    outputs: list[int]
+    outputs: tuple[int, ...]
     label: Label
 
 

@@ -183,13 +183,18 @@ def of_model(model: Any) -> list[Any]:
     return [] if model is None else keras_private.variables_of(model)
 
 
+@cache
+def _plain_use(dtype: Any) -> Use:
+    return Use(tf.as_dtype(dtype).as_datatype_enum)
+
+
 def described(variables: Iterable[Any]) -> dict[int, Variable]:
     """TensorFlow's or Keras's variables, by the `id` of each replica's handle."""
     found = {}
     for variable in variables:
         name = getattr(variable, "path", None) or variable.name.removesuffix(":0")
         inner = variable if isinstance(variable, tf.Variable) else variable.value
-        use = Use(tf.as_dtype(variable.dtype).as_datatype_enum)
+        use = _plain_use(variable.dtype)
         for replica, copy in enumerate(getattr(inner, "values", [inner])):
             own = f"{name}/replica_{replica}" if replica else name
             found[id(copy.handle)] = Variable(copy.handle, own, use)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import operator
 import sys
 import threading
 import weakref
@@ -134,10 +135,8 @@ def shape_of(tensor: Tensor) -> tuple[int, ...]:
     return shape
 
 
-def serial_of(tensor: Tensor) -> int:
-    """Unlike `id`, never given to a later tensor."""
-    serial: int = tensor._id
-    return serial
+serial_of: Callable[[Tensor], int] = operator.attrgetter("_id")
+"""Unlike `id`, never given to a later tensor."""
 
 
 def new_function_def() -> FunctionDef:
