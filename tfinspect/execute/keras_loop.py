@@ -47,7 +47,7 @@ class KerasLoop:
         return self._router.dataset_job(data, self._concrete)
 
     def _teed(self, tee: Tee, iterator: Any) -> Execution:
-        if (taken := tee.taken()).rows:  # It ran out of memory, and now runs again.
+        if tee.has_run and (taken := tee.taken()).rows:  # It ran out of memory, and runs again.
             batches = list(map(taken.batch, range(len(taken.rows))))
             return self._requeued(batches + batch.take(iterator, self._count - len(batches)))
         return Grouped(self._variables, partial(tee.run, iterator), lambda: self._jobs(tee.taken()))

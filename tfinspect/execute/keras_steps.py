@@ -95,7 +95,7 @@ class KerasSteps:
             pairs = zip(jobs, batches, strict=True)
             return [Turn(partial(Single, job), partial(self.function, [d])) for job, d in pairs]
         together = partial(self.function, batches)
-        grouped = partial(Grouped, jobs[0].variables.values(), together, lambda: jobs)
+        grouped = partial(Grouped, jobs[0].variables, together, lambda: jobs)
         return [Turn(grouped, together, len(jobs))]
 
     def _through_loop(self, iterator: Any) -> list[Turn]:

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import tensorflow as tf
-
 from tfinspect.execute import batch
 from tfinspect.execute.batch import Batch
 from tfinspect.execute.compiled import Compiled, compiled

@@ -70,7 +70,7 @@ class Routes:
 
 def kind_of(arguments: Any) -> Hashable | None:
     """Equal for arguments that go to the same trace. `None` if only TensorFlow can tell."""
-    own = type(arguments)
+    own: Any = type(arguments)
     if isinstance(arguments, tf.Tensor):
         is_data = arguments.dtype not in (tf.resource, tf.variant)
         return (arguments.dtype, tf_private.shape_of(arguments)) if is_data else None

@@ -44,12 +44,16 @@ class Tee:
         with tf.device("CPU"):
             self._batches, self._rows = kernels.empty_variable(tf.variant), kernels.empty_variable()
             self._no_rows = tf.zeros([0], tf.int32)
+        self.has_run = False
+        """Since `clear`."""
 
     def clear(self) -> None:
-        tf.raw_ops.AssignVariableOp(resource=self._rows, value=self._no_rows)
+        kernels.write(self._rows, self._no_rows)
+        self.has_run = False
 
     def run(self, iterator: Any) -> Any:
         """As Keras's function does, it raises `StopIteration` if there is no batch left."""
+        self.has_run = True
         results = self._loop(iterator, self._batches, self._rows)
         if not results.has_value():
             raise StopIteration
@@ -72,7 +76,7 @@ class _Keeping(NamedTuple):
     def get_next_as_optional(self) -> Any:
         optional = self.iterator.get_next_as_optional()
         with tf.device("CPU"):
-            tf.cond(optional.has_value(), lambda: self._keep(optional), lambda: None)
+            self._keep(optional)
         return optional
 
     def _keep(self, optional: Any) -> None:
@@ -80,9 +84,14 @@ class _Keeping(NamedTuple):
         batches = tf.raw_ops.ReadVariableOp(resource=self.batches, dtype=tf.variant)
         batches = tf.raw_ops.TensorListPushBack(input_handle=batches, tensor=wrapped)
         tf.raw_ops.AssignVariableOp(resource=self.batches, value=batches)
+        # A branch that writes would be slower, so the empty optional at the data's end is kept too.
+        new = tf.cond(
+            optional.has_value(),
+            lambda: _rows_in(optional.get_value()),
+            lambda: tf.zeros([0], tf.int32),
+        )
         rows = tf.raw_ops.ReadVariableOp(resource=self.rows, dtype=tf.int32)
-        rows = tf.concat([rows, [_rows_in(optional.get_value())]], 0)
-        tf.raw_ops.AssignVariableOp(resource=self.rows, value=rows)
+        tf.raw_ops.AssignVariableOp(resource=self.rows, value=tf.concat([rows, new], 0))
 
 
 def _traced(many_steps: Any, of_keras: Concrete) -> Concrete:
@@ -100,8 +109,9 @@ def _traced(many_steps: Any, of_keras: Concrete) -> Concrete:
 
 
 def _rows_in(batch: Any) -> Tensor:
+    """As a vector of one element."""
     leaves = (leaf for leaf in tf.nest.flatten(batch) if tf.is_tensor(leaf) and leaf.shape.rank)
     leaf = next(leaves, None)
     if isinstance(leaf, tf.RaggedTensor):
-        return leaf.nrows(tf.int32)
-    return tf.constant(0) if leaf is None else tf.shape(leaf)[0]
+        return leaf.nrows(tf.int32)[None]
+    return tf.constant([0]) if leaf is None else tf.shape(leaf)[:1]

@@ -124,17 +124,22 @@ def _on_device_for(inputs: Sequence[Tensor], op: Op | None = None) -> Any:
 
 def new_variable(value: Tensor) -> Tensor:
     """The handle of a variable that nothing else knows. It shares `value` until it is written."""
-    dtype = value.dtype.as_datatype_enum
     with on_device_of(value):
         name = tf_private.anonymous_name()
-        handle = tf.raw_ops.VarHandleOp(dtype=dtype, shape=value.shape, shared_name=name)
-    tf_private.run_op("AssignVariableOp", 0, [handle, value], ("dtype", dtype))
+        handle = tf.raw_ops.VarHandleOp(dtype=value.dtype, shape=value.shape, shared_name=name)
+    write(handle, value)
     return handle
 
 
 def empty_variable(dtype: tf.DType = tf.int32) -> Tensor:
     """The handle of a variable of any shape, that has no value yet."""
     return tf.raw_ops.VarHandleOp(dtype=dtype, shape=None, shared_name=tf_private.anonymous_name())
+
+
+def write(handle: Tensor, value: Tensor) -> None:
+    """For a variable of tfinspect's own: no open call hears of it."""
+    attrs = "dtype", value.dtype.as_datatype_enum
+    tf_private.run_op("AssignVariableOp", 0, [handle, value], attrs)
 
 
 def read(handle: Tensor, dtype: int) -> Tensor:
