@@ -19,6 +19,7 @@ from tests.models import (
     watched_fit,
 )
 from tfinspect.execute import variables
+from tfinspect.execute.compiled import Compiled
 
 LOUD, SILENT = (3, 20, 21, 39), (9, 27)
 
@@ -100,6 +101,25 @@ def scaling():
 def test_a_fit(options):
     run = assert_skipping_is_exact(lambda: build(**options))
     assert "Skipped 12 of 80 steps (15.0%). Warning: that is over 5%" in repr(run)
+
+
+def test_after_one_batch_with_a_nan_the_next_ones_cost_no_rerun(monkeypatch):
+    x, y = data(800)
+    bad = [5, 37, 38, 90]
+    x[[8 * step for step in bad], 1] = np.nan
+    reruns, rerun = [], Compiled.rerun
+    monkeypatch.setattr(Compiled, "rerun", lambda *args: reruns.append(1) or rerun(*args))
+    counts = []
+    spy = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda _, logs: counts.append(len(reruns))
+    )
+    model = build()
+    run = watched_fit(model, x, y, {"on_error": "skip"}, callbacks=[spy])
+    assert run.skipped == tuple(bad)
+    assert counts[-1] - counts[30] <= 3  # Each of the three may be replayed once.
+    clean, sound = build(), ~np.isin(np.arange(800) // 8, bad)
+    fit(clean, x[sound], y[sound])
+    assert_identical(state(model), state(clean))
 
 
 def test_on_an_accelerator(monkeypatch):

@@ -134,9 +134,11 @@ class WatchedCall:
             monitor.pass_over(steps)
             self.recording.note_gap(self.call, str(error))
             return None
+        if is_foreseen := monitor.foresees_fault(execution):
+            self._take(monitor.check())
         if self._trains and monitor.begins_sound_window:
             self.recording.make_way()
-        return execution, monitor.before(execution, self._epoch, self._first_row)
+        return execution, monitor.before(execution, self._epoch, self._first_row, is_foreseen)
 
     def _result_after(self, undone: Report, result: Any) -> Any:
         """What the caller gets from an execution that led to a skip."""

@@ -88,18 +88,17 @@ class Single:
     """The execution of one compiled step."""
 
     def __init__(self, job: Job) -> None:
-        self.variables = job.variables
-        self._job = job
+        self.job, self.variables = job, job.variables
         self._given: tuple[Sequence[Tensor] | None, Tapped] = None, {}
 
     def run(self, with_shares: bool) -> Any:
-        job = self._job
+        job = self.job
         assert isinstance(job.executable, Compiled)
         self._given = outputs, _ = job.executable.run(job.concrete, job.batch().inputs, with_shares)
         return tf_private.pack_results(job.concrete, outputs)
 
     def outcome(self, raised: bool) -> Outcome:
-        return Outcome((self._job,), *self._given)
+        return Outcome((self.job,), *self._given)
 
 
 class Grouped:

@@ -33,6 +33,8 @@ class _Open:
     signs: dict[int, Sign] = field(default_factory=dict)
     size: int = 0
     seconds: float = 0.0
+    is_foreseen: bool = False
+    """Whether it is for one step that is expected to fail."""
 
 
 class _Running(NamedTuple):
@@ -70,7 +72,15 @@ class Monitor:
 
     # Steps in, reports out.
 
-    def before(self, execution: Execution, epoch: int | None, first_row: int) -> bool:
+    def foresees_fault(self, execution: Execution) -> bool:
+        """Such a step is best taken in a window of its own: nothing then has to run again."""
+        if not (self._pace.dirty_batches_fail and isinstance(execution, Single)):
+            return False
+        return any(symptoms.dirty_inputs(execution.job))
+
+    def before(
+        self, execution: Execution, epoch: int | None, first_row: int, is_foreseen: bool
+    ) -> bool:
         """Gives whether the execution should tap its shares of the running metrics."""
         self._edits.pause()
         if execution.variables is not self._added:
@@ -82,6 +92,7 @@ class Monitor:
             began = time.perf_counter()
             self._open, touched = _Open(self._hold(self.variables), [self._reading]), frozenset()
             self._pace.check_seconds += time.perf_counter() - began
+        self._open.is_foreseen = is_foreseen
         position = Position(self.step_count, epoch, first_row, 0)
         self._running = _Running(
             execution, position, self._hold(touched), reset, time.perf_counter()
@@ -177,7 +188,9 @@ class Monitor:
         self.variables.write({p: state[p] for p in self._written() if p not in kept})
         self._edits.resume()
         self._suspect.clear()
-        self._bad, self._pace.undone = {}, self._pace.undone + 1
+        self._bad = {}
+        self._pace.undone += not read.is_foreseen
+        self._pace.dirty_batches_fail |= any(symptoms.dirty_inputs(fault.moment.job))
         self._accounted_for -= {harm.name for harm in fault.symptom.harms}
         report = Report(self.step_count, skipped=[number], redone=redone)
         if redone:
@@ -297,7 +310,8 @@ class Monitor:
 
     def _check_is_due(self, window: _Open) -> bool:
         last = window.groups[-1][-1]
-        if window.signs or not last.reruns_exactly or self.step_count in self._plan.wanted:
+        is_wanted = self.step_count in self._plan.wanted
+        if window.signs or window.is_foreseen or is_wanted or not last.reruns_exactly:
             return True
         steps = range(window.groups[0][0].position.number, self.step_count)
         return self._pace.is_due(steps, last.job.executable.trains, window.size, window.seconds)
@@ -312,6 +326,7 @@ class Monitor:
         self._open = None
         if not self._suspect:
             self._pace.check_seconds = time.perf_counter() - began
+            self._pace.dirty_batches_fail &= not open_window.is_foreseen
         finite = not (window.signs or window.spoilt or self._bad)
         report.moments += forward.moments(window, self._plan.wanted, finite)
 
