@@ -71,7 +71,9 @@ class Recording:
     def begin(self, watcher: OpenCall | None, kind: CallKind, model: str, **fields: Any) -> Call:
         cell = guard.optional(sites.running_cell, None)
         call = Call(kind, model, cell=cell, began=time.time(), **fields)
-        self._progress[call] = _Progress(Repeats(1 if self.options.on_error == "skip" else 8))
+        # A call that skips is meant to train on at full speed, and each skip takes time already.
+        skips = self.options.on_error == "skip"
+        self._progress[call] = _Progress(Repeats(1, 0.01) if skips else Repeats(8, 0.05))
         with self._lock:
             self._calls.append(call)
             self._open.extend([watcher] if watcher else [])

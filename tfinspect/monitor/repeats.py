@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from tfinspect.record import Trace
 
-_REPLAY_SHARE = 0.05
 FAULTS_MOST = 32
 """How many different faulty steps a call records. Later ones count as repeats of the last."""
 
@@ -27,9 +26,9 @@ class Judgement(NamedTuple):
 class Repeats:
     """The faults that one call has met, by where they were born and by how they showed."""
 
-    def __init__(self, replays_at_least: int) -> None:
-        """That many steps with the same looks are replayed, even if time is short."""
-        self._replays_at_least = replays_at_least
+    def __init__(self, replays_at_least: int, share: float) -> None:
+        """That many steps with the same looks are replayed, and more within a share of the time."""
+        self._replays_at_least, self._share = replays_at_least, share
         self._by_birth: dict[Hashable, Judgement] = {}
         self._by_looks: dict[Hashable, Judgement] = {}
         self._replays: Counter[Hashable] = Counter()
@@ -37,7 +36,7 @@ class Repeats:
 
     def familiar(self, looks: Hashable) -> Judgement | None:
         """That of an earlier step with the same looks, if time is too short for another replay."""
-        affordable = self._seconds < _REPLAY_SHARE * (time.perf_counter() - self._began)
+        affordable = self._seconds < self._share * (time.perf_counter() - self._began)
         early = self._replays[looks] < self._replays_at_least and self._seconds < 10.0
         return None if affordable or early else self._by_looks.get(looks)
 
