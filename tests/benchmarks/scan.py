@@ -1,5 +1,6 @@
 """A scan's time beside that of a plain epoch, and its memory as the data grows."""
 
+import statistics
 import threading
 import time
 
@@ -10,7 +11,9 @@ import tensorflow as tf
 import tfinspect
 from tests.benchmarks import zoo
 from tests.benchmarks.growth import resident
+from tests.benchmarks.steps import ratio
 
+ROUNDS = 5
 BAD_SHARE = 0.01
 CASES = [("tiny", 32, 3000, False), ("tiny", 32, 3000, True), ("MLP", 128, 500, False)]
 
@@ -45,12 +48,15 @@ def speed():
         options = {} if in_pipeline else {"batch_size": size}
         fit = {"verbose": 0, "shuffle": not in_pipeline, **options}
         model.fit(x[: size * 2], y[: size * 2], size, verbose=0)
-        plain = seconds(model.fit, *clean, **fit)
-        scan = seconds(tfinspect.scan, model, *faulty, **options)
-        assert list(tfinspect.last().origin.samples) == bad
-        control = seconds(model.fit, *clean, **fit)
+        plain, scan, control = [], [], []
+        for _ in range(ROUNDS):
+            plain.append(seconds(model.fit, *clean, **fit))
+            scan.append(seconds(tfinspect.scan, model, *faulty, **options))
+            assert list(tfinspect.last().origin.samples) == bad
+            control.append(seconds(model.fit, *clean, **fit))
         label = name + ", tf.data" * in_pipeline
-        print(f"{label} | {batches} | {plain:.1f} | {control / plain:.2f} | {scan / plain:.2f}")
+        cells = f"{statistics.median(plain):.1f}", ratio(control, plain), ratio(scan, plain)
+        print(" | ".join([label, str(batches), *cells]), flush=True)
 
 
 def peak_growth(function):
