@@ -7,6 +7,12 @@ _TRIM_EVERY = 128 << 20
 _trim = ctypes.CDLL(None).malloc_trim if platform.libc_ver()[0] == "glibc" else None
 
 
+def trim_for(size: int) -> None:
+    """Around work on this many bytes. For a small one, it is not worth the page faults after it."""
+    if size > _TRIM_EVERY and _trim is not None:
+        _trim(0)
+
+
 class Heap:
     """glibc keeps what each thread frees for that thread, and a replay runs on another one.
 
@@ -18,6 +24,6 @@ class Heap:
 
     def note(self, size: int) -> None:
         self._allocated += size
-        if self._allocated > _TRIM_EVERY and _trim is not None:
+        trim_for(self._allocated)
+        if self._allocated > _TRIM_EVERY:
             self._allocated = 0
-            _trim(0)

@@ -13,6 +13,7 @@ from tfinspect.execute import batch, variables
 from tfinspect.execute.snapshot import Snapshot
 from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Tensor
+from tfinspect.replay import heap
 
 
 class Held:
@@ -53,6 +54,7 @@ class Held:
         """Raises `OSError` if the file does not fit, and then leaves none behind."""
         if isinstance(self._own, Snapshot):
             self._own = _Spilled(self._own)
+            heap.trim_for(self.size)
 
     def thaw(self) -> None:
         """Count the frozen variables too, since the model may change or go."""

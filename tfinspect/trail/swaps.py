@@ -14,6 +14,7 @@ from tfinspect.execute.variables import is_finite
 from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Tensor
 from tfinspect.record import Array, Birth, IndexFault, Trace
+from tfinspect.replay import heap
 from tfinspect.replay.draws import StreamPosition
 from tfinspect.replay.recorder import Recorder
 
@@ -97,6 +98,7 @@ class Swaps:
         return self._executable.reruns_exactly and not hidden and not streams
 
     def _reruns_soundly(self, snapshot: Snapshot) -> bool:
+        heap.trim_for(sum(map(batch.size_of, snapshot.variables.values())))
         try:
             rerun = self._executable.rerun(snapshot)
         except tf.errors.OpError:
