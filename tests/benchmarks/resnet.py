@@ -1,6 +1,7 @@
 """ResNet-50 with a division by zero in step 2: time and peak memory until the origin is known."""
 
 import json
+import os
 import resource
 import statistics
 import subprocess
@@ -28,14 +29,21 @@ def three_steps(watched):
     x[1][37] = 0.0
     y = rng.integers(10, size=48)
     if not watched:
-        model.fit(x, y, 16, shuffle=False, verbose=0)
-        return
+        # TensorFlow may pause for half a minute as `fit` returns. That must not flatter tfinspect.
+        finishing = keras.callbacks.LambdaCallback(on_train_end=lambda logs: finish())
+        model.fit(x, y, 16, shuffle=False, verbose=0, callbacks=[finishing])
     import tfinspect
 
     with tfinspect.capture() as run:
         model.fit(x, y, 16, shuffle=False, verbose=0)
     origin = run.origin
     assert (origin.step, origin.layer, origin.samples) == (2, "per_hour", (37,)), origin
+    finish()
+
+
+def finish():
+    print(json.dumps([time.time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss]), flush=True)
+    os._exit(0)
 
 
 def in_new_process(side):
@@ -51,6 +59,7 @@ def main(rounds=ROUNDS):
     for number in range(rounds):
         for side in list(results)[:: -1 if number % 2 else 1]:
             results[side].append(in_new_process(side))
+            print("{}: {:.1f} s, {:.2f} GiB".format(side, *results[side][-1]), file=sys.stderr)
     seconds, peak = map(statistics.median, zip(*results.pop("plain"), strict=True))
     print(f"ResNet-50, plain | {seconds:.1f} s | {peak:.2f} GiB")
     for side, measured in results.items():
@@ -60,4 +69,3 @@ def main(rounds=ROUNDS):
 
 if __name__ == "__main__":
     three_steps(sys.argv[1] == "watched")
-    print(json.dumps([time.time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss]))

@@ -13,7 +13,7 @@ import numpy as np
 
 import tfinspect
 from tests.benchmarks import zoo
-from tests.benchmarks.steps import ROUNDS, Side, ratio
+from tests.benchmarks.steps import ROUNDS, Side, ratio, take_turns
 
 STEPS = 100
 
@@ -33,9 +33,7 @@ def main():
             setting = lambda callbacks=callbacks: contextlib.nullcontext(callbacks)  # noqa: E731
             sides.append(Side(setting, model, (data, y), batch, ROUNDS))
             first_epochs.append(time.perf_counter() - began)
-        for number in range(ROUNDS):
-            for side in sides[:: 1 if number % 2 else -1]:
-                side.take_turn()
+        take_turns(sides)
         assert len(skipping.run.skipped) == ROUNDS + 1
         plain, control, own = (side.seconds for side in sides)
         cells = f"{statistics.median(plain):.2f}", ratio(control, plain), ratio(own, plain)

@@ -46,6 +46,7 @@ SIDES = {
     "TerminateOnNaN": lambda: contextlib.nullcontext([keras.callbacks.TerminateOnNaN()]),
 }
 PEERS = {"check_numerics": check_numerics, "Debugger V2": debugger_v2}
+CAPTURES = [contextlib.nullcontext, contextlib.nullcontext, tfinspect.capture]
 
 
 class Side(keras.callbacks.Callback):
@@ -81,6 +82,13 @@ class Side(keras.callbacks.Callback):
             self.done.acquire()
 
 
+def take_turns(sides):
+    for number in range(ROUNDS):
+        for side in sides[:: 1 if number % 2 else -1]:
+            if not side.failed:
+                side.take_turn()
+
+
 def ratio(seconds, plain):
     return f"{statistics.median(a / b for a, b in zip(seconds, plain, strict=False)):.2f}"
 
@@ -91,10 +99,7 @@ def fit_row(name, options, peers):
     for side, setting in (SIDES | peers).items():
         rounds = PEER_ROUNDS if side in peers else ROUNDS
         sides[side] = Side(setting, zoo.compiled(name, **options), data, batch, rounds)
-    for number in range(ROUNDS):
-        for side in list(sides.values())[:: 1 if number % 2 else -1]:
-            if not side.failed:
-                side.take_turn()
+    take_turns(list(sides.values()))
     plain = sides.pop("plain").seconds
     cells = ["fails" if side.failed else ratio(side.seconds, plain) for side in sides.values()]
     return [f"{statistics.median(plain) / steps * 1e3:.2f}", *cells]
@@ -102,12 +107,11 @@ def fit_row(name, options, peers):
 
 def whole_calls(calls, steps):
     """Times a plain call, a control and one under `capture`, which includes tfinspect's set-up."""
-    settings = [contextlib.nullcontext, contextlib.nullcontext, tfinspect.capture]
     seconds = [[], [], []]
     for number in range(ROUNDS + 1):
         for side in range(3)[:: 1 if number % 2 else -1]:
             began = time.perf_counter()
-            with settings[side]():
+            with CAPTURES[side]():
                 calls[side]()
             seconds[side].append(time.perf_counter() - began)
     assert tfinspect.last().calls[0].step_count == steps
@@ -148,25 +152,45 @@ def modes():
     print(" | ".join([f"The first, as whole calls of {len(x) // batch} steps", "tiny", *row]))
 
 
+def custom_epoch(model, batches):
+    @tf.function
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            loss = model.loss(y, model(x, training=True))
+        weights = model.trainable_weights
+        model.optimizer.apply(tape.gradient(loss, weights), weights)
+        return loss
+
+    return lambda: [step(x, y) for x, y in batches]
+
+
+class LoopSide(Side):
+    def fit(self, setting, model, data, batch, rounds):
+        self.set_params({"epochs": rounds + 1})
+        run_epoch = custom_epoch(model, batches_of(data, batch))
+        with setting():
+            for epoch in range(rounds + 1):
+                self.on_epoch_begin(epoch)
+                run_epoch()
+                self.on_epoch_end(epoch)
+        self.done.release()
+
+
+def batches_of(data, batch):
+    return list(tf.data.Dataset.from_tensor_slices(data).batch(batch))
+
+
 def loop():
-    """A custom loop around a `tf.function`."""
-
-    def side(name, batches):
-        model = zoo.compiled(name)
-
-        @tf.function
-        def step(x, y):
-            with tf.GradientTape() as tape:
-                loss = model.loss(y, model(x, training=True))
-            weights = model.trainable_weights
-            model.optimizer.apply(tape.gradient(loss, weights), weights)
-            return loss
-
-        return lambda: [step(x, y) for x, y in batches]
-
-    print("Model | Steps | Plain step, ms | Control | tfinspect")
-    for name, (_, batch, _) in zoo.MODELS.items():
-        data = tf.data.Dataset.from_tensor_slices(zoo.data_for(name, rounds=4))
-        batches = list(data.batch(batch))
-        row = whole_calls([side(name, batches) for _ in range(3)], len(batches))
-        print(" | ".join([name, str(len(batches)), *row]), flush=True)
+    """A custom loop around a `tf.function`: its steady steps, then whole short loops."""
+    print("Model | Plain step, ms | Control | tfinspect | Short loop, steps | Control | tfinspect")
+    for name, (_, batch, steps) in zoo.MODELS.items():
+        data = zoo.data_for(name)
+        sides = [LoopSide(each, zoo.compiled(name), data, batch, ROUNDS) for each in CAPTURES]
+        take_turns(sides)
+        assert tfinspect.last().calls[0].step_count == steps * (ROUNDS + 1)
+        plain, control, own = (side.seconds for side in sides)
+        step = statistics.median(plain) / steps * 1e3
+        steady = f"{step:.2f}", ratio(control, plain), ratio(own, plain)
+        batches = batches_of(zoo.data_for(name, rounds=4), batch)
+        short = whole_calls([custom_epoch(zoo.compiled(name), batches) for _ in sides], steps * 4)
+        print(" | ".join([name, *steady, str(steps * 4), *short[1:]]), flush=True)
