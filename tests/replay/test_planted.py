@@ -136,10 +136,11 @@ def items(source, lengths, rng):
     return np.array([" ".join(WORDS[i] for i in row) for row in ids], object)
 
 
-EAGER_WITH_TEXT = 289  # Another row in the bad one's place changes the shapes of this step.
+# Another row in the bad one's place changes the shapes of these steps. In 17, the text is at fault.
+EAGER_WITH_TEXT = 17, 289
 
 
-@pytest.mark.parametrize("seed", sorted({*range(int(os.getenv("PLANTED", "8"))), EAGER_WITH_TEXT}))
+@pytest.mark.parametrize("seed", sorted({*range(int(os.getenv("PLANTED", "8"))), *EAGER_WITH_TEXT}))
 def test_a_planted_fault_is_found_exactly(seed):
     rng = np.random.default_rng(seed)
     keras.utils.set_random_seed(seed)

@@ -45,8 +45,26 @@ class Swaps:
             plain = {at: pieces for at, pieces in values.items() if _keeps_shapes(pieces[0])}
             if left and 0 < len(plain) < len(values):
                 left &= set(self._faults_left(plain))
+            if left and len(plain) < len(values) and self._cannot_take(values):
+                left -= self._moving_with(suspects)
             self._left[suspects] = left
         return self._place(fault) not in self._left[suspects]
+
+    def _cannot_take(self, pieces: Mapping[int, Sequence[Any]]) -> bool:
+        if self._executable.is_compiled:
+            return False
+        return self._ended_early(self._replay(self._snapshot_with(pieces)))
+
+    def _moving_with(self, suspects: frozenset[int]) -> set[Hashable]:
+        """The places whose faults follow these rows in a rotated batch, which keeps its shapes."""
+        order = [*range(1, self.size), 0]
+        values = {at: _reordered(leaf.value, order) for at, leaf in enumerate(self._leaves)}
+        after = _rows_by_place(self._replay(self._snapshot_with(values)))
+        return {
+            place
+            for place, rows in _rows_by_place(self._trace).items()
+            if rows and rows <= suspects and rows == {order[row] for row in after.get(place, ())}
+        }
 
     def is_sound_with(self, fault: Birth | IndexFault, arrays: Mapping[int, Array]) -> bool:
         """With these arrays in the place of some tensors of the batch, by their numbers."""
@@ -54,14 +72,12 @@ class Swaps:
         return self._place(fault) not in self._faults_left(values)
 
     def _faults(self) -> list[Birth | IndexFault]:
-        births = (self._trace.births[number] for number in self._trace.harmful_births)
-        return [*births, *self._trace.index_faults]
+        return _faults_in(self._trace)
 
     def _place(self, fault: Birth | IndexFault) -> Hashable:
         return self._trace.dumps[fault.dump].node.place
 
-    def _faults_left(self, pieces: Mapping[int, Sequence[Any]]) -> Collection[Hashable]:
-        """The places that still do harm when leaves of the batch have these pieces instead."""
+    def _snapshot_with(self, pieces: Mapping[int, Sequence[Any]]) -> Snapshot:
         exchanged = {
             id(old): new
             for at, own in pieces.items()
@@ -76,7 +92,11 @@ class Swaps:
         draws = {
             tap: exchanged.get(id(given), given) for tap, given in self._snapshot.draws.items()
         }
-        snapshot, faults = replace(self._snapshot, inputs=inputs, draws=draws), self._faults()
+        return replace(self._snapshot, inputs=inputs, draws=draws)
+
+    def _faults_left(self, pieces: Mapping[int, Sequence[Any]]) -> Collection[Hashable]:
+        """The places that still do harm when leaves of the batch have these pieces instead."""
+        snapshot, faults = self._snapshot_with(pieces), self._faults()
         every = set(map(self._place, faults))
         if self._shows_in_a_rerun():
             if self._reruns_soundly(snapshot):
@@ -108,16 +128,30 @@ class Swaps:
         harmed = {harm.name for harm in self._trace.harms}
         return all(is_finite(t) for name, t in ends if name in harmed and _is_inexact(t))
 
-    def _replayed(self, snapshot: Snapshot, every: Collection[Hashable]) -> Collection[Hashable]:
+    def _replay(self, snapshot: Snapshot) -> Trace:
         recorder = Recorder(budget=0)
         known: dict[Any, Tensor] = dict(snapshot.draws)
         harms = self._executable.replay(snapshot, known, recorder)
-        again = recorder.trace(self._trace.dumps[0].step, harms, rewritten=False)
-        if len(again.dumps) <= min(fault.dump for fault in self._faults()) and again.notes:
-            return every  # It ended before it got there.
-        births = (again.births[number] for number in again.harmful_births)
-        faults: list[Birth | IndexFault] = [*births, *again.index_faults]
-        return {again.dumps[fault.dump].node.place for fault in faults}
+        return recorder.trace(self._trace.dumps[0].step, harms, rewritten=False)
+
+    def _replayed(self, snapshot: Snapshot, every: Collection[Hashable]) -> Collection[Hashable]:
+        again = self._replay(snapshot)
+        return every if self._ended_early(again) else _rows_by_place(again).keys()
+
+    def _ended_early(self, again: Trace) -> bool:
+        """Whether a replay stopped before it got to the first fault."""
+        return bool(again.notes) and len(again.dumps) <= min(f.dump for f in self._faults())
+
+
+def _faults_in(trace: Trace) -> list[Birth | IndexFault]:
+    return [*(trace.births[number] for number in trace.harmful_births), *trace.index_faults]
+
+
+def _rows_by_place(trace: Trace) -> dict[Hashable, set[int]]:
+    found: dict[Hashable, set[int]] = {}
+    for fault in _faults_in(trace):
+        found.setdefault(trace.dumps[fault.dump].node.place, set()).update(fault.rows or ())
+    return found
 
 
 def _keeps_shapes(piece: Any) -> bool:
