@@ -106,3 +106,17 @@ def test_an_interrupted_restore_is_whole():
         with contextlib.suppress(KeyboardInterrupt), interrupted_at(moment, []):
             run.restore()
         assert_identical(state(model), good if is_finite(model) else ruined)
+
+
+def test_an_interrupt_while_the_good_weights_are_picked_loses_no_step():
+    x, y = data(32)
+    x[11] = 0.0
+    with tfinspect.capture() as run:
+        fit(length_net(), x, y)
+    step, counted = run.origin.recorded, []
+    with interrupted_at(None, counted):
+        assert run.source.shelf.keep_sound(step.owner, step.number) is step
+    for moment in range(1, len(counted)):
+        with contextlib.suppress(KeyboardInterrupt), interrupted_at(moment, []):
+            run.source.shelf.keep_sound(step.owner, step.number)
+        assert step in run.steps, counted[moment - 1]

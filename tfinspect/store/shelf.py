@@ -63,8 +63,11 @@ class Shelf:
     def remove(self, kept: Kept) -> None:
         with self._lock:
             self._recorded.pop(kept.step, None)
-            if self._latest.get(kept.step.owner) is kept:
-                del self._latest[kept.step.owner]
+            self._unmark_latest(kept)
+
+    def _unmark_latest(self, kept: Kept) -> None:
+        if self._latest.get(kept.step.owner) is kept:
+            del self._latest[kept.step.owner]
 
     def keep_sound(self, call: Call, number: int) -> Step | None:
         """Record for good the newest sound snapshot that was taken at or before a step."""
@@ -74,8 +77,8 @@ class Shelf:
             ]
             for kept in sorted(candidates, key=lambda kept: kept.step.number)[::-1]:
                 if kept.is_sound:
-                    self.remove(kept)
                     self._recorded[kept.step] = kept
+                    self._unmark_latest(kept)
                     return kept.step
         return None
 
