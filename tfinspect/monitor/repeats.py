@@ -61,6 +61,4 @@ class Repeats:
 
 def birthplaces(trace: Trace) -> frozenset[object]:
     """Where all that did harm was born, whichever layers are ignored later."""
-    dumps = [trace.births[birth].dump for birth in trace.harmful_births]
-    dumps += [fault.dump for fault in trace.index_faults]
-    return frozenset(trace.dumps[index].node.place for index in dumps)
+    return frozenset(trace.dumps[fault.dump].node.place for fault in trace.faults)

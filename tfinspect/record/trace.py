@@ -153,6 +153,11 @@ class Trace:
         reached = {birth for harm in self.harms for birth in self.births_of(harm)}
         return frozenset(reached.union(*(self.births[birth].parents for birth in reached)))
 
+    @property
+    def faults(self) -> list[Birth | IndexFault]:
+        """The harmful births, then the bad indices."""
+        return [*(self.births[number] for number in self.harmful_births), *self.index_faults]
+
     @cached_property
     def consumers(self) -> dict[int, list[int]]:
         readers = defaultdict(list)

@@ -33,7 +33,7 @@ class Swaps:
     def is_sound_without(self, fault: Birth | IndexFault, rows: Iterable[int]) -> bool:
         """With another row of the batch in the place of each of these."""
         suspects = frozenset(rows)
-        others = {row for other in self._faults() for row in other.rows or ()}
+        others = {row for other in self._trace.faults for row in other.rows or ()}
         if len(suspects | others) < self.size:  # The stand-in must not have a fault of its own.
             suspects |= others
         if suspects not in self._left:
@@ -71,9 +71,6 @@ class Swaps:
         values = {at: _like(self._leaves[at].value, array) for at, array in arrays.items()}
         return self._place(fault) not in self._faults_left(values)
 
-    def _faults(self) -> list[Birth | IndexFault]:
-        return _faults_in(self._trace)
-
     def _place(self, fault: Birth | IndexFault) -> Hashable:
         return self._trace.dumps[fault.dump].node.place
 
@@ -96,7 +93,7 @@ class Swaps:
 
     def _faults_left(self, pieces: Mapping[int, Sequence[Any]]) -> Collection[Hashable]:
         """The places that still do harm when leaves of the batch have these pieces instead."""
-        snapshot, faults = self._snapshot_with(pieces), self._faults()
+        snapshot, faults = self._snapshot_with(pieces), self._trace.faults
         every = set(map(self._place, faults))
         if self._shows_in_a_rerun():
             if self._reruns_soundly(snapshot):
@@ -140,16 +137,12 @@ class Swaps:
 
     def _ended_early(self, again: Trace) -> bool:
         """Whether a replay stopped before it got to the first fault."""
-        return bool(again.notes) and len(again.dumps) <= min(f.dump for f in self._faults())
-
-
-def _faults_in(trace: Trace) -> list[Birth | IndexFault]:
-    return [*(trace.births[number] for number in trace.harmful_births), *trace.index_faults]
+        return bool(again.notes) and len(again.dumps) <= min(f.dump for f in self._trace.faults)
 
 
 def _rows_by_place(trace: Trace) -> dict[Hashable, set[int]]:
     found: dict[Hashable, set[int]] = {}
-    for fault in _faults_in(trace):
+    for fault in trace.faults:
         found.setdefault(trace.dumps[fault.dump].node.place, set()).update(fault.rows or ())
     return found
 
