@@ -11,19 +11,33 @@ RUN = {"errors", "run", "history", "diagnose"}
 FRAMEWORKS = {"tensorflow", "keras"}
 ANYWHERE = {"record", "guard", "progress", "stack"}
 # Each part of the engine may import those after it.
-ENGINE = ["entry", "monitor", "samples", "store", "trail", "execute", "replay", "graph", "private"]
+ENGINE = [
+    "api",
+    "hooks",
+    "calls",
+    "scanning",
+    "monitor",
+    "samples",
+    "store",
+    "causes",
+    "experiment",
+    "execute",
+    "replay",
+    "graph",
+    "private",
+]
 ALLOWED = {
     **{part: {*ENGINE[place:], *FRAMEWORKS} for place, part in enumerate(ENGINE)},
     **{part: set() for part in (*ANYWHERE, "diagnose")},
-    "run": RUN | {"inspector", "entry"},
+    "run": RUN | {"inspector", "api"},
     "history": RUN,
     "errors": RUN,
     "options": {"diagnose", "keras"},
     "inspector": RUN,
-    "__main__": {"entry", "magic", "options", "run"},
-    "magic": {"entry", "options", "inspector", "run", "history"},
+    "__main__": {"api", "magic", "options", "run"},
+    "magic": {"api", "options", "inspector", "run", "history"},
 }
-for part in ("entry", "monitor"):
+for part in ("api", "hooks", "calls", "scanning", "monitor"):
     ALLOWED[part] |= {"errors", "run", "history", "options"}
 
 

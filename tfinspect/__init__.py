@@ -2,14 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tfinspect.entry import capture, scan, watch
+from tfinspect.api import capture, scan, watch
 from tfinspect.errors import NumericError
 from tfinspect.history import last
 from tfinspect.record import Dump, Finding, has_inf_or_nan
 from tfinspect.run import Run, load
 
 if TYPE_CHECKING:
-    from tfinspect.entry import Callback
+    from tfinspect.api import Callback
     from tfinspect.magic import load_ipython_extension as load_ipython_extension
 
 __all__ = [
@@ -28,7 +28,7 @@ __all__ = [
 
 # These need TensorFlow or IPython, which reading a saved run must not.
 _LAZY = {
-    "Callback": "tfinspect.entry",
+    "Callback": "tfinspect.api",
     "load_ipython_extension": "tfinspect.magic",
     "unload_ipython_extension": "tfinspect.magic",
 }

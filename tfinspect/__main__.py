@@ -13,7 +13,7 @@ from types import ModuleType, TracebackType
 import wrapt
 from IPython.core.error import UsageError
 
-from tfinspect import entry, guard
+from tfinspect import api, guard
 from tfinspect.magic.arguments import parse
 from tfinspect.options import Options
 from tfinspect.run import Run, load
@@ -79,7 +79,7 @@ def _run_watched(command: list[str], options: Options) -> int:
 
     def begin() -> None:
         try:
-            runs.append(watching.enter_context(entry.Session(options)))
+            runs.append(watching.enter_context(api.Session(options)))
         except RuntimeError as refusal:  # Another backend.
             guard.warn(str(refusal))
 

@@ -127,7 +127,7 @@ class Run:
         if into is None:
             self.source.restore(target)
         else:
-            from tfinspect.entry import retry
+            from tfinspect.api import retry
 
             retry.restore_into(target, into)
 
@@ -137,7 +137,7 @@ class Run:
         It gets the step's batch and the state from before it, and `model` is not changed. If the
         new `origin` is `None`, the fix works on the very step that failed.
         """
-        from tfinspect.entry import retry
+        from tfinspect.api import retry
 
         self._finish_interrupted()
         target = self._failed_step() if step is None else self._recorded(step)

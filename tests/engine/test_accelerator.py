@@ -19,8 +19,8 @@ from tests.models import (
     watched_fit,
 )
 from tfinspect.execute import variables
-from tfinspect.execute.compiled import Compiled
-from tfinspect.execute.tee import Tee
+from tfinspect.execute.compiled.step import Compiled
+from tfinspect.execute.model_steps.tee import Tee
 from tfinspect.monitor.pace import Pace
 from tfinspect.private import tf_private
 from tfinspect.replay import kernels

@@ -5,7 +5,7 @@ import math
 import pytest
 import tensorflow as tf
 
-from tfinspect.execute import router
+from tfinspect.execute.compiled import router
 from tfinspect.execute.job import Single
 from tfinspect.execute.variables import Variables, non_finite
 from tfinspect.monitor import locate, symptoms

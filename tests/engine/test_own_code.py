@@ -24,7 +24,7 @@ from tests.models import (
     state,
     where,
 )
-from tfinspect.entry import Standing
+from tfinspect.api import Standing
 from tfinspect.options import Options
 
 WRAPS = {"eager": lambda step: step, "compiled": tf.function}

@@ -10,7 +10,7 @@ from keras import layers
 
 import tfinspect
 from tests.models import Apply, assert_identical, data, fit, spoilt, state, watched_fit, where
-from tfinspect.execute import matching
+from tfinspect.experiment import pairing
 from tfinspect.record import NotKeptError
 
 
@@ -150,6 +150,4 @@ def test_a_rebuilt_models_variables_are_paired_by_position(kinds, offset, random
 
     old, new = paths(0), paths(offset)
     shuffled = dict.fromkeys(random.sample(old, len(old)), (4, 4))
-    assert matching.matched(shuffled, dict.fromkeys(new, (4, 4))) == dict(
-        zip(new, old, strict=True)
-    )
+    assert pairing.matched(shuffled, dict.fromkeys(new, (4, 4))) == dict(zip(new, old, strict=True))

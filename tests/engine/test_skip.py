@@ -19,7 +19,7 @@ from tests.models import (
     watched_fit,
 )
 from tfinspect.execute import variables
-from tfinspect.execute.compiled import Compiled
+from tfinspect.execute.compiled.step import Compiled
 
 LOUD, SILENT = (3, 20, 21, 39), (9, 27)
 

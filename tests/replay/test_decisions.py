@@ -131,7 +131,7 @@ def test_the_test_for_nan_leaves_a_rewritten_argmax_as_it_was():
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="Elsewhere NaN is cast to a valid id.")
 @pytest.mark.parametrize("labels", ["int32", "float32"])
 def test_stock_ids_labels_and_metrics_need_no_tap(labels, monkeypatch):
-    monkeypatch.setattr("tfinspect.execute.compiled.Compiled._make_tapping", None)
+    monkeypatch.setattr("tfinspect.execute.compiled.step.Compiled._make_tapping", None)
     model = keras.Sequential(
         [keras.Input((1,)), layers.Embedding(3, 2), layers.Flatten(), layers.Dense(3, "softmax")]
     )

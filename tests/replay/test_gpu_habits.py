@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import tfinspect
 from tests.models import errors
-from tfinspect.execute.compiled import compiled
+from tfinspect.execute.compiled.step import compiled
 from tfinspect.private import tf_private
 
 

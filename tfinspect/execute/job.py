@@ -3,12 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import keras
 import tensorflow as tf
 
 from tfinspect import guard
 from tfinspect.execute import batch
 from tfinspect.execute.batch import Batch
-from tfinspect.execute.compiled import Compiled
+from tfinspect.execute.compiled.step import Compiled
 from tfinspect.execute.executable import Executable, Tapped
 from tfinspect.execute.snapshot import Snapshot
 from tfinspect.execute.variables import State, Variable, Variables
@@ -122,3 +123,11 @@ class Grouped:
 
     def outcome(self, raised: bool) -> Outcome:
         return Outcome(self._jobs(), self._outputs, {})
+
+
+def refuse_tpu(model: keras.Model | None) -> None:
+    strategy = getattr(model, "distribute_strategy", None) or tf.distribute.get_strategy()
+    if isinstance(strategy, tf.distribute.TPUStrategy | tf.distribute.experimental.TPUStrategy):
+        raise RuntimeError(
+            "tfinspect cannot watch a TPUStrategy: a TPU's steps cannot be replayed."
+        )

@@ -97,7 +97,7 @@ class TfinspectMagics(Magics):
         runs = self._shown_by_on
         runs.begin()
         with _as_usage_error(RuntimeError):
-            from tfinspect.entry import Standing
+            from tfinspect.api import Standing
 
             standing = Standing(options)
             standing.start()
@@ -121,7 +121,7 @@ class TfinspectMagics(Magics):
         __tracebackhide__ = True
         watching, runs = ExitStack(), CellRuns()
         with _as_usage_error(RuntimeError):
-            from tfinspect.entry import Session
+            from tfinspect.api import Session
 
             run = watching.enter_context(Session(options, quiet=True))
         try:

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfinspect.execute import loop_body
+from tfinspect.execute.compiled import loop_body
 from tfinspect.execute.executable import Rerun
 from tfinspect.execute.job import Job
 from tfinspect.execute.snapshot import Snapshot

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfinspect import guard
+from tfinspect.causes.swaps import Swaps
 from tfinspect.execute import batch
 from tfinspect.execute.stages import RECORD, WithMaps
 from tfinspect.monitor.window import Moment
@@ -18,7 +19,6 @@ from tfinspect.samples.origins import SPREAD, Origin, Origins, Unknown
 from tfinspect.samples.search import Search
 from tfinspect.samples.tables import Data
 from tfinspect.store.kept import Kept
-from tfinspect.trail.swaps import Swaps
 
 _ROWS_MOST = 32
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tfinspect.execute.compiled import Compiled
+from tfinspect.execute.compiled.step import Compiled
 from tfinspect.execute.executable import Rerun, Tapped
 from tfinspect.execute.job import Job
 from tfinspect.execute.variables import State, Variables, non_finite, worsened

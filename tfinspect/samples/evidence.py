@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from tfinspect.causes.swaps import Swaps
 from tfinspect.execute import batch
 from tfinspect.record import Array, Birth, Evidence, IndexFault, Trace, Trail, is_numeric
 from tfinspect.samples.tables import CHUNK_CELLS, Data, Samples, Table, table_of
-from tfinspect.trail.swaps import Swaps
 
 Fault = TypeVar("Fault", Birth, IndexFault)
 

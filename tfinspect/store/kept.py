@@ -8,6 +8,8 @@ from typing import Any
 import tensorflow as tf
 
 from tfinspect import guard
+from tfinspect.causes.origins import with_trails
+from tfinspect.causes.values import Picker, Values
 from tfinspect.execute.executable import Executable, Tapped
 from tfinspect.execute.snapshot import Snapshot
 from tfinspect.execute.variables import Weights
@@ -17,8 +19,6 @@ from tfinspect.record import Array, Dump, Harm, NotKeptError, Step, Symptom, Tra
 from tfinspect.record.ops import facts_of
 from tfinspect.replay.recorder import Recorder
 from tfinspect.store.held import Held
-from tfinspect.trail.origins import with_trails
-from tfinspect.trail.values import Picker, Values
 
 
 class Kept(Held):

@@ -1,0 +1,109 @@
+"""How watching starts: `capture`, `Callback`, `watch` and `--on`.
+
+TensorFlow is imported on first use.
+"""
+
+import os
+from collections.abc import Iterable
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tfinspect.options import DEFAULT_MEMORY, OnError, Options, require_tensorflow_backend
+
+if TYPE_CHECKING:
+    from tfinspect.api.callback import Callback
+    from tfinspect.api.function import Watched
+    from tfinspect.hooks.session import Session
+    from tfinspect.hooks.standing import Standing
+    from tfinspect.run import Run
+
+__all__ = ["Callback", "Session", "Standing", "capture", "scan", "watch"]
+
+_LAZY = {"Callback": "api.callback", "Session": "hooks.session", "Standing": "hooks.standing"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    require_tensorflow_backend()
+    return getattr(import_module(f"tfinspect.{_LAZY[name]}"), name)
+
+
+def capture(
+    *,
+    ignore: object = (),
+    stop: bool | None = None,
+    on_error: OnError | None = None,
+    steps: int | Iterable[int] = (),
+    memory: int = DEFAULT_MEMORY,
+    save_to: str | os.PathLike[str] | None = None,
+) -> "Session":
+    """Watch the Keras calls, custom steps and eager code in a `with` block. Gives the `Run`.
+
+    Args:
+        ignore: Layers whose infinities are intended: names, paths, globs or `Layer` objects.
+        stop: Short for `on_error="stop"` if true, and for `"continue"` if false.
+        on_error: `"stop"` (the default) ends a `fit` that has ruined its weights and puts the
+            last good ones back; `"continue"` touches nothing; `"raise"` restores, saves and raises
+            `NumericError`; `"skip"` undoes the step and trains on.
+        steps: Further step numbers to record.
+        memory: Bytes for kept values, batches and snapshots, apart from the newest snapshot.
+        save_to: Where to save the run whenever a call ends or raises.
+    """
+    options = Options.of(
+        ignore=ignore, stop=stop, on_error=on_error, steps=steps, memory=memory, save_to=save_to
+    )
+    session: Session = __getattr__("Session")(options)
+    return session
+
+
+def watch(
+    function: Any,
+    *,
+    ignore: object = (),
+    stop: bool | None = None,
+    on_error: OnError | None = None,
+    steps: int | Iterable[int] = (),
+    memory: int = DEFAULT_MEMORY,
+    save_to: str | os.PathLike[str] | None = None,
+) -> "Watched":
+    """Wrap a function or a model so that each call is one watched step. `.run` is its `Run`.
+
+    The options are those of `capture`. Nothing stops the loop, since that is the caller's.
+    """
+    options = Options.of(
+        ignore=ignore, stop=stop, on_error=on_error, steps=steps, memory=memory, save_to=save_to
+    )
+    require_tensorflow_backend()
+    from tfinspect.api.function import Watched
+
+    return Watched(function, options)
+
+
+def scan(
+    model: Any,
+    x: Any,
+    y: Any = None,
+    *,
+    sample_weight: Any = None,
+    batch_size: int = 32,
+    ignore: object = (),
+) -> "Run":
+    """Find every sample that gives an error. `bad_samples()` of the result lists them.
+
+    Each batch goes through the model's own step, on copies of the current weights, so nothing
+    changes. That is the training step if the model has a loss, and otherwise predict.
+    An interrupt gives the result so far.
+
+    Args:
+        x, y, sample_weight: The data, as `fit` takes it.
+        batch_size: For arrays and frames. Other data comes in its own batches.
+        ignore: Layers whose infinities are intended: names, paths, globs or `Layer` objects.
+    """
+    options = Options.of(ignore=ignore)
+    require_tensorflow_backend()
+    from tfinspect.samples.tables import Data
+    from tfinspect.scanning.scan import scan_and_tell
+
+    data = Data({"x": x, "y": y, "sample_weight": sample_weight}, batch_size=batch_size)
+    return scan_and_tell(model, data, options)

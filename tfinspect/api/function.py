@@ -1,0 +1,89 @@
+"""Watch one function or model, wherever it is called."""
+
+import functools
+import weakref
+from types import MethodType
+from typing import Any
+
+import tensorflow as tf
+
+from tfinspect.calls.loop import Loop
+from tfinspect.execute.job import refuse_tpu
+from tfinspect.hooks import session
+from tfinspect.monitor.recording import Recording
+from tfinspect.options import Options
+from tfinspect.private import keras_private
+from tfinspect.run import Run
+
+
+class Watched:
+    """Call it as you would the function or the model. Each call is one step of `run`."""
+
+    def __init__(self, function: Any, options: Options) -> None:
+        if not callable(function):
+            raise TypeError(f"tfinspect.watch needs a function or a model, not {function!r}.")
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._options = function, options
+        self._loop: Loop | None = None
+        self._bound: weakref.WeakKeyDictionary[Any, Watched] = weakref.WeakKeyDictionary()
+
+    @property
+    def run(self) -> Run:
+        return self._recording.run
+
+    @functools.cached_property
+    def _recording(self) -> Recording:
+        return Recording(self._options)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """As a decorator on a method, it watches each instance by itself."""
+        function = self._function
+        if instance is None or not hasattr(function, "__get__"):
+            return self
+        # A bound `tf.function` holds its instance weakly, and a bound method does not.
+        is_compiled = isinstance(function, tf.types.experimental.PolymorphicFunction)
+        if instance not in self._bound:
+            own = function.__get__(instance, owner) if is_compiled else function
+            self._bound[instance] = Watched(own, self._options)
+        return self._bound[instance] if is_compiled else MethodType(self._bound[instance], instance)
+
+    def __getattr__(self, name: str) -> Any:
+        function = self.__dict__.get("_function")
+        if name in session.METHODS and keras_private.is_model(function):
+            return functools.partial(self._keras_call, name)
+        return getattr(function, name)
+
+    def _keras_call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        watcher = _IntoRecording(self._recording)
+        watcher.switch_on()
+        try:
+            return getattr(self._function, name)(*args, **kwargs)
+        finally:
+            watcher.switch_off()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        function = self._function
+        plain = functools.partial(function, *args, **kwargs)
+        if keras_private.are_symbolic((args, kwargs)):
+            return plain()
+        if self._loop is None:
+            refuse_tpu(None)
+            if keras_private.is_model(function):
+                self._loop = Loop(self._recording, "predict", function.name, self)
+            else:
+                name = getattr(function, "__name__", "function")
+                self._loop = Loop(self._recording, "function", name, self)
+        return self._loop.call_function(function, args, kwargs, plain)
+
+
+class _IntoRecording(session.Watcher):
+    """For the `fit`, `evaluate` and `predict` of a watched model."""
+
+    def __init__(self, recording: Recording) -> None:
+        super().__init__()
+        self._recording = recording
+
+    def recording(self, on_batch: bool) -> Recording:
+        return self._recording

@@ -1,0 +1,1 @@
+"""Steps that are traces of a `tf.function`."""

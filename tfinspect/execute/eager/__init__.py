@@ -1,0 +1,1 @@
+"""Steps that run eagerly, whose ops are written down as they run."""

@@ -1,0 +1,1 @@
+"""The patches on Keras and TensorFlow that notice a call, and which watcher gets it."""

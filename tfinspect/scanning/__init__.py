@@ -1,0 +1,1 @@
+"""`tfinspect.scan`: one pass over all the data that lists the bad samples and changes nothing."""

@@ -1,0 +1,218 @@
+"""The ways in which the batches of a scan have failed, each with one replayed step."""
+
+import itertools
+import re
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from tfinspect import guard
+from tfinspect.experiment.trials import Trial, Trials
+from tfinspect.monitor import explain, symptoms
+from tfinspect.monitor.recording import Recording
+from tfinspect.monitor.repeats import birthplaces
+from tfinspect.record import Birth, Call, Evidence, Harm, IndexFault, Step, Symptom, Trace, as_real
+from tfinspect.record.scan import BadSample, Scan, Tally
+from tfinspect.samples import evidence
+from tfinspect.samples.grid import Grid
+from tfinspect.samples.lots import Lot, evidence_of
+from tfinspect.samples.origins import SPREAD, Origin, Origins, Unknown
+from tfinspect.store.kept import Kept
+
+Fault = TypeVar("Fault", Birth, IndexFault)
+
+
+class Sighting(NamedTuple):
+    """A failed trial, in which one row is at fault or else the batch as a whole."""
+
+    trial: Trial
+    number: int
+    lot: Lot
+    row: int | None = None
+    grid: Grid | None = None
+    """What was tried, before the lot's remaining maps."""
+
+
+class _Verdict(NamedTuple):
+    """What a replay said of all trials that look alike."""
+
+    birth: Hashable
+    """Equal for trials that have the same fault."""
+    is_error: bool
+    """False if only an ignored layer's infinities came out."""
+    arrives_in: str | None
+    """The tensor of the batch that brought the value, if one did."""
+
+
+@dataclass
+class _Entry:
+    kept: Kept
+    samples: dict[Hashable, BadSample] = field(default_factory=dict)
+    batches: set[int] = field(default_factory=set)
+    whole_batches: set[int] = field(default_factory=set)
+
+
+class Catalogue:
+    """A replay is slow, so trials are sorted by their looks and only the first of each gets one."""
+
+    def __init__(self, recording: Recording, call: Call, trials: Trials) -> None:
+        self._recording, self._call, self._trials = recording, call, trials
+        self._shelf = recording.store.shelf
+        self._verdicts: dict[Hashable, _Verdict] = {}
+        self._entries: dict[Hashable, _Entry] = {}
+        self._latest: tuple[Trial, Kept] | None = None
+        self._origins, self._orders = Origins(), itertools.count()
+
+    @property
+    def bad_count(self) -> int:
+        return sum(len(entry.samples) for entry in self._entries.values())
+
+    def tallies(self) -> tuple[Tally, ...]:
+        return tuple(
+            Tally(e.kept.step.order, (*e.samples.values(),), len(e.batches), len(e.whole_batches))
+            for e in self._entries.values()
+        )
+
+    def keep_healthy(self, trial: Trial, number: int) -> None:
+        self._shelf.add(self._kept(trial, None, number))
+
+    def is_error(self, trial: Trial) -> bool:
+        if self._symptom(trial) is None:
+            return False
+        # A NaN at an argmax is no error if the result is dropped, and only a replay shows that.
+        is_plain = not self._recording.options.ignore and not self._only_decides(trial)
+        return is_plain or self._verdict(trial, 0).is_error
+
+    def add(self, sighting: Sighting, sample: BadSample | None = None) -> None:
+        verdict = self._verdict(sighting.trial, sighting.number)
+        origin = guard.optional(partial(self._origin, sighting, verdict), None)
+        key = verdict.birth, origin.place if isinstance(origin, Origin) else origin
+        entry = self._entries.get(key)
+        if entry is None or (sample and not entry.samples):  # A step with a sample tells more.
+            kept = self._explained(sighting, origin)
+            if entry is not None:
+                self._shelf.remove(entry.kept)
+            self._shelf.add(kept)
+            entry = self._entries[key] = replace(entry, kept=kept) if entry else _Entry(kept)
+        entry.batches.add(sighting.number)
+        if sample is None:
+            entry.whole_batches.add(sighting.number)
+            return
+        if isinstance(origin, Origin):  # The batch's NaN is in no record.
+            sample = replace(sample, value=origin.operand)
+        entry.samples[sample.sample, sample.source] = sample
+
+    def _origin(self, sighting: Sighting, verdict: _Verdict) -> Origin | Unknown | None:
+        trial, _, lot, row, grid = sighting
+        if verdict.arrives_in is None:
+            return None
+        tensor = explain.tensor_named(verdict.arrives_in, trial.job.batch().parts)
+        if tensor is None or not tensor.ndim:
+            return None
+        holes = np.ravel(~np.isfinite(as_real(tensor)).reshape(len(tensor), -1).all(axis=1))
+        # Maps on the whole batch may have moved the row.
+        at = row if row is not None and holes[row : row + 1].any() else int(holes.argmax())
+        own = at if row is None else row
+        feeds = lot.feeds(own)
+        if lot.maps and grid:
+            feeds[-1] = feeds[-1]._replace(element=grid.data)
+        origin = self._origins.of(feeds, lot.is_complete, tensor[at], own)
+        return None if origin is SPREAD else origin
+
+    def _explained(self, sighting: Sighting, origin: Origin | Unknown | None) -> Kept:
+        trial, number, lot, row, _ = sighting
+        kept, room = self._replayed(trial, number), self._shelf.room_for_values()
+        self._latest = None
+        trace = kept.trace
+        assert trace is not None
+        attach = partial(evidence.attach, trace, trial.job.batch().parts, lot.given(), 0)
+        named = None if row is None else evidence_of([(lot, row)])
+        kept.amend(_with_row(guard.optional(attach, trace), row, named), birthplaces(trace))
+        return guard.optional(partial(explain.with_origin, kept, origin, room), kept)
+
+    def _symptom(self, trial: Trial) -> Symptom | None:
+        if trial.error is not None:
+            return Symptom(raised=True)
+        sign = symptoms.sign_in(trial.job, trial.outputs, trial.tapped)
+        if not (sign or trial.ruined):
+            return None
+        symptom = sign.symptom if sign else Symptom()
+        uses = {path: self._trials.variables[path].use for path in trial.ruined}
+        ruins = [Harm(u.role, p, trial.ruined[p], None, u.is_buffer) for p, u in uses.items()]
+        return replace(symptom, harms=(*symptom.harms, *ruins))
+
+    def _only_decides(self, trial: Trial) -> bool:
+        return self._symptom(trial) == Symptom(decided=True)
+
+    def _verdict(self, trial: Trial, number: int) -> _Verdict:
+        looks = self._looks(trial)
+        if looks in self._verdicts:
+            return self._verdicts[looks]
+        kept = self._replayed(trial, number)
+        trace = kept.trace
+        assert trace is not None
+        if trial.error is not None and not (trace.index_faults or trace.harms):
+            raise trial.error  # Such as shapes that do not fit. `fit` would raise it too.
+        first = explain.arrival(trace)
+        arrival = None if first is None else trace.births[first]
+        part = None if arrival is None else trace.dumps[arrival.dump].node_name
+        # A missing value and an infinity in the same tensor are two faults, with two fixes.
+        birth = birthplaces(trace) or looks, arrival and arrival.nan
+        verdict = _Verdict(birth, self._has_errors(kept), part)
+        # A probe does not reach into loops, so there only a replay tells faults apart.
+        firsts = (trace.births[n] for n in trace.harmful_births if not trace.births[n].parents)
+        if not any(trace.dumps[birth.dump].node.loop for birth in firsts):
+            self._verdicts[looks] = verdict
+        return verdict
+
+    def _looks(self, trial: Trial) -> Hashable:
+        dirty = symptoms.input_kinds(trial.job)
+        if trial.error is not None:
+            message = trial.error.message
+            return tuple(re.findall(r"\{\{node [^}]*", message)) or message, dirty
+        sign = symptoms.sign_in(trial.job, trial.outputs, trial.tapped)
+        return sign and sign.signature, self._symptom(trial), dirty, self._trials.probe(trial.job)
+
+    def _has_errors(self, kept: Kept) -> bool:
+        """Asks the run, by entering the step as its only fault for a moment."""
+        scan = self._call.scan
+        self._shelf.add(kept)
+        self._recording.update(self._call, scan=Scan(tallies=(Tally(kept.step.order),)))
+        try:
+            return bool(self._recording.run.known_errors)
+        finally:
+            self._recording.update(self._call, scan=scan)
+            self._shelf.remove(kept)
+
+    def _replayed(self, trial: Trial, number: int) -> Kept:
+        if self._latest and self._latest[0] is trial and self._latest[1].step.number == number:
+            return self._latest[1]
+        kept = self._kept(trial, self._symptom(trial), number)
+        kept.find_origin(self._shelf.room_for_values())
+        self._latest = trial, kept
+        return kept
+
+    def _kept(self, trial: Trial, symptom: Symptom | None, number: int) -> Kept:
+        store, order = self._recording.store, next(self._orders)
+        step = Step(store, self._call, number, None, symptom, order=order, finite=symptom is None)
+        snapshot, weights = self._trials.snapshot(trial), self._trials.variables.weakly()
+        return Kept(step, trial.job.executable, snapshot, weights, exact=True)
+
+
+def _with_row(trace: Trace, row: int | None, named: Evidence | None) -> Trace:
+    """The trials have shown which row it is, if any. Counts over one batch would mislead."""
+
+    def amended(fault: Fault) -> Fault:
+        if row is None or named is None:
+            return replace(fault, rows=None, evidence=None)
+        seen = replace(fault.evidence or named, samples=named.samples, given=named.given)
+        seen = replace(seen, labels=None, sources=named.sources, affected=None, total=None)
+        return replace(fault, rows=(row,), evidence=seen)
+
+    harmful = trace.harmful_births
+    births = (amended(birth) if n in harmful else birth for n, birth in enumerate(trace.births))
+    strays = (amended(fault) for fault in trace.index_faults)
+    return replace(trace, births=tuple(births), index_faults=tuple(strays))
