@@ -43,10 +43,11 @@ export function Given({ active }: { active: boolean }) {
   );
 }
 
-/** Of a long row, the first cells and those at fault, until the rest is asked for. */
+/** Those at fault come first. Of a long row a few others follow, until the rest is asked for. */
 function Cells({ cells }: { cells: Cell[] }) {
   const [all, setAll] = useState(false);
-  const shown = cells.filter((cell, position) => all || cell.bad || position < FIRST_CELLS);
+  const faulty = cells.filter((cell) => cell.bad).length;
+  const shown = all ? cells : cells.slice(0, faulty + FIRST_CELLS);
   return (
     <>
       {shown.map(({ name, value, bad }, position) => (

@@ -123,6 +123,7 @@ def test_divergence_says_when_it_began_and_goes_back_to_before_it():
     assert "the loss began to climb after step" in error.why
     assert "the callback Jump sets the learning rate" in error.why
     assert "x reaches 59" in error.fix
+    assert " in this batch)" in error.fix
     assert "learning rate (it is 0.001, up from 1e-05)" in error.fix
     assert 64 <= run.calls[0].restored <= error.diverged_at
     assert np.abs(model.get_weights()[0]).max() < 10

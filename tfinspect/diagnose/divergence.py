@@ -84,7 +84,8 @@ def explanation(step: Step, began: int) -> tuple[str, str]:
 
 
 def _peaks(parts: Sequence[Dump]) -> str:
-    return ", ".join(f"{d.node_name} reaches {number(d.summary.peak)}" for d in parts[:3])
+    peaks = ", ".join(f"{d.node_name} reaches {number(d.summary.peak)}" for d in parts[:3])
+    return f"{peaks} in this batch"
 
 
 def _is_target(part: Dump) -> bool:

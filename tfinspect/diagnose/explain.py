@@ -124,7 +124,7 @@ def where_it_ended(trace: Trace, harm: Harm) -> str:
     """For a value that a decision or a check met, and that therefore shows in no result."""
     assert harm.dump is not None
     readers = (d for d in trace.dumps[harm.dump].consumers if d.op_type == harm.name)
-    layer = next(readers, trace.dumps[-1]).layer
+    layer = next(readers, trace.dumps[-1]).layer_label
     op = words.harmed([harm]) + (f' in layer "{layer}"' if layer else "")
     if harm.role == "check":
         return f"it reaches {op}, which raised the error"

@@ -110,7 +110,7 @@ def _origin(step: Step, trace: Trace, blame: Blame) -> Finding:
     if blame.intended:
         clauses.append(f"the harm to {words.harmed(blame.harms)} comes from this ignored layer")
     elif birth.nan and birth.parents:
-        source = trace.dumps[trace.births[birth.parents[0]].dump].layer
+        source = trace.dumps[trace.births[birth.parents[0]].dump].layer_label
         clauses.append(f'the infinities come from the ignored layer "{source}"')
     if trace.rewritten:
         clauses.append("as written the value is finite, but the graph optimiser regroups the sums")

@@ -1,14 +1,13 @@
 """A faulty row as the user gave it: a frame's cells, a text or an image."""
 
 import contextlib
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tfinspect.diagnose import samples, words
-from tfinspect.record import Array, Dump, Finding, NotKeptError, as_real
+from tfinspect.record import Array, Dump, Evidence, Finding, NotKeptError, as_real
 from tfinspect.record.scan import CELLS_MOST, TEXT_MOST, GivenRow
 
 _CHANNELS = (1, 3, 4)
@@ -17,35 +16,120 @@ _RECORD = "record"
 """How the names begin of the tensors that go into a pipeline's maps."""
 
 
+class _Cell(NamedTuple):
+    name: str
+    value: str
+    at_fault: bool
+
+
 def given_row(finding: Finding) -> GivenRow | None:
     """The first row of a finding's step that is at fault. `None` if it has no row.
 
     It works on a saved run too, where the file holds the step's inputs.
     """
-    evidence = samples.evidence_of(finding)
+    evidence = samples.evidence_of(finding) or Evidence()
     if finding.recorded is None or not finding.rows:
         return None
-    cells = evidence.given if evidence else ()
-    text = cells[0][1] if len(cells) == 1 and not cells[0][0] else None
-    cells, image = () if text else cells, None
-    numbers: list[tuple[str, str]] = []
     inputs = [dump for dump in finding.recorded.dumps if dump.node.is_given]
-    for dump in inputs:
-        if dump.node_name.startswith(_RECORD) and image is None:
-            image = _image_in_record(dump)
-    batch = [dump for dump in inputs if not dump.node_name.startswith(_RECORD)]
+    records = [dump for dump in inputs if dump.node_name.startswith(_RECORD)]
+    batch = [dump for dump in inputs if dump not in records]
+    image = next((one for one in map(_image_in_record, records) if one is not None), None)
+    text, unmatched = None, list(evidence.given)
+    if len(unmatched) == 1 and not unmatched[0][0] and evidence.sources:  # A line of a file.
+        text = unmatched.pop()[1]
+    cells: list[_Cell] = []
+    columns = set(map(str, evidence.columns or ()))
     for name, row in _faulty_rows(finding, batch).items():
         if row.dtype.hasobject:
-            words_of_row = (word.decode(errors="replace") for word in row.flat)
-            text = text or " ".join(words_of_row)[:TEXT_MOST]
+            text = text or " ".join(word.decode(errors="replace") for word in row.flat)[:TEXT_MOST]
         elif _is_image(row):
             image = np.atleast_3d(row) if image is None else image
         else:
-            numbers += _cells(name, row)
-    sample = evidence.samples[0] if evidence and evidence.samples else None
-    sources = evidence and (evidence.sources or evidence.labels)
-    shown = cells or tuple(numbers[:CELLS_MOST])
-    return GivenRow(sample, sources[0] if sources else None, shown, text, image)
+            values = as_real(row)
+            own = _take_matching(unmatched, values)
+            at_fault = _at_fault(finding, evidence, name, values)
+            if own and finding.phase != "input" and not columns.isdisjoint(dict(own)):
+                at_fault = np.zeros(values.shape, bool)
+                at_fault.flat[: len(own)] = [column in columns for column, _ in own]
+            cells += _cells(name, values, own, at_fault)
+    cells[:0] = (_Cell(name or "unnamed", value, name in columns) for name, value in unmatched)
+    cells = [cells[position] for position in _to_keep([cell.at_fault for cell in cells])]
+    sources = evidence.sources or evidence.labels
+    return GivenRow(
+        sample=evidence.samples[0] if evidence.samples else None,
+        source=sources[0] if sources else None,
+        cells=tuple((cell.name, cell.value) for cell in cells),
+        text=text,
+        image=image,
+        at_fault=frozenset(position for position, cell in enumerate(cells) if cell.at_fault),
+    )
+
+
+def _take_matching(given: list[tuple[str, str]], values: Array) -> list[tuple[str, str]]:
+    """Remove and return the first cells of `given`, if they hold these values.
+
+    `given` has the cells of the user's frames and series, but not which part of the batch each
+    became. A part that was passed as a plain array has none.
+    """
+    cells = given[: values.size]
+    if len(cells) < min(values.size, CELLS_MOST):
+        return []
+    numbers = [_as_number(text) for _, text in cells]
+    wanted = values.ravel()[: len(cells)].astype(np.float64)
+    if not np.allclose(numbers, wanted, rtol=1e-2, atol=1e-7, equal_nan=True):
+        return []
+    del given[: len(cells)]
+    return cells
+
+
+def _as_number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return {"True": 1.0, "False": 0.0}.get(text, np.nan)
+
+
+def _at_fault(finding: Finding, evidence: Evidence, part: str, values: Array) -> Array:
+    """A mask of the values, in one part of the row, that the error is put down to."""
+    origin = finding.dump
+    if origin is not None and finding.phase == "input":
+        is_other_part = origin.node.is_given and origin.node_name.split("/")[0] != part
+        is_other_part = is_other_part and not origin.node_name.startswith(_RECORD)
+        return np.asarray(~np.isfinite(values) & (not is_other_part))
+    mask, columns = np.zeros(values.shape, bool), evidence.columns or ()
+    # A dict's key counts as a column's name, and one error may be put down to several keys.
+    if part != evidence.part and not any(part.endswith(f'["{key}"]') for key in columns):
+        return mask
+    positions = [column for column in columns if isinstance(column, int)]
+    if positions and values.ndim and max(positions) < values.shape[-1]:
+        mask[..., positions] = True
+    else:
+        mask[...] = True
+    if values.ndim == 1 and positions:
+        return mask
+    # Of a sequence, or of a part with several columns to its name, only where the value lies.
+    holds_it = mask & np.isclose(values.astype(np.float64), evidence.value or 0, atol=0)
+    return np.asarray(holds_it) if evidence.value is not None and holds_it.any() else mask
+
+
+def _cells(part: str, values: Array, own: list[tuple[str, str]], at_fault: Array) -> list[_Cell]:
+    """One part of the row. `own` has the names and texts that the user's frame gives its cells."""
+    if not values.size:
+        return [_Cell(part, "empty", at_fault=False)]
+    cells = []
+    for position in _to_keep(at_fault.ravel()):
+        place = [int(index) for index in np.unravel_index(position, values.shape or (1,))]
+        name, text = own[position] if position < len(own) else ("", "")
+        name = name or (f"{part}{place}" if values.size > 1 else part)
+        text = text or words.number(float(values.flat[position]))
+        cells.append(_Cell(name, text, bool(at_fault.flat[position])))
+    return cells
+
+
+def _to_keep(at_fault: Sequence[bool] | Array) -> list[int]:
+    """The positions of as many cells as a row may have: those at fault, then the first ones."""
+    faulty_first = np.argsort(~np.asarray(at_fault, bool), kind="stable")
+    return sorted(faulty_first[:CELLS_MOST].tolist())
 
 
 def _faulty_rows(finding: Finding, batch: Sequence[Dump]) -> dict[str, Array]:
@@ -97,15 +181,6 @@ def _parts(batch: Sequence[Dump]) -> list[_Part]:
         elif "/" not in whole and f"{whole}/part_1" in named and f"{whole}/part_2" not in named:
             parts.append(_Part(whole, dump, named[f"{whole}/part_1"]))
     return parts
-
-
-def _cells(name: str, row: Array) -> list[tuple[str, str]]:
-    if not row.size:
-        return [(name, "empty")]
-    places = itertools.islice(np.ndindex(row.shape), CELLS_MOST)
-    names = (f"{name}{list(place)}" if row.size > 1 else name for place in places)
-    values = map(words.number, as_real(row).ravel()[:CELLS_MOST].tolist())
-    return list(zip(names, values, strict=True))
 
 
 def _image_in_record(dump: Dump) -> Array | None:

@@ -54,7 +54,7 @@ def dropped(case: Case, dropper: Dump) -> str:
 
 def _named(dump: Dump) -> str:
     if is_linear(dump) and dump.layer and dump.phase == "forward":
-        return f'layer "{dump.layer}"'
+        return f'layer "{dump.layer_label}"'
     if dump.node.forward_op:
         return f"{dump.op_type} in {op_of(dump)}{place_of(dump)}"
     return op_of(dump) + place_of(dump)
@@ -255,7 +255,8 @@ def _clamped(case: Case) -> str:
 def _draw(case: Case) -> str:
     classes = case.source.step.owner.layers
     if "Dropout" in classes.get(case.source.layer_path or "", "") and case.operand == 0:
-        return f'the dropout of layer "{case.source.layer}" happened to drop all that went into it'
+        layer = case.source.layer_label
+        return f'the dropout of layer "{layer}" happened to drop all that went into it'
     return f"{_subject(case)} a random draw of {number(case.value)}{place_of(case.source)}"
 
 

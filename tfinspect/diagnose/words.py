@@ -88,7 +88,7 @@ def op_of(dump: Dump) -> str:
 def in_layer(dump: Dump) -> str:
     """With a leading space, or empty."""
     if dump.layer:
-        return f' in layer "{dump.layer}"'
+        return f' in layer "{dump.layer_label}"'
     return f" in the {dump.phase}" if dump.phase in ("loss", "update", "metric") else ""
 
 

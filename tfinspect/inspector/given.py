@@ -1,12 +1,10 @@
 """An error's first faulty row as it was given: a frame's cells, a text, or an image."""
 
 import base64
-import re
 
 import numpy as np
 
 from tfinspect import diagnose
-from tfinspect.diagnose.samples import evidence_of
 from tfinspect.inspector import text
 from tfinspect.inspector.text import Json
 from tfinspect.record import Array, Finding, as_real
@@ -25,18 +23,15 @@ def given(finding: Finding) -> Json | None:
     row = diagnose.given_row(finding)
     if row is None or not finding.rows or not (row.cells or row.text or row.image is not None):
         return None
-    evidence = evidence_of(finding)
-    columns = (evidence and evidence.columns) or ()
-    # A frame's cells go by their columns' names, and an array's by their positions.
-    part = re.escape(evidence.part or "") if evidence else ""
-    names = (rf"{c}|{part}\[(\d+, )*{c}\]" for c in map(re.escape, map(str, columns)))
-    pattern = "|".join(names)
-    faulty = {name for name, _ in row.cells if columns and re.fullmatch(pattern, name)}
+    cells = [
+        {"name": name, "value": value, "bad": position in row.at_fault}
+        for position, (name, value) in enumerate(row.cells)
+    ]
     batch_row = f"Row {finding.rows[0]} of the batch"
     return {
         "title": batch_row if row.sample is None else f"Sample {row.sample}",
         "source": row.source,
-        "cells": [{"name": n, "value": value, "bad": n in faulty} for n, value in row.cells],
+        "cells": sorted(cells, key=lambda cell: not cell["bad"]),
         "text": row.text,
         "image": None if row.image is None else picture(row.image),
     }

@@ -51,7 +51,7 @@ def op_label(dump: Dump) -> str:
     return dump.op_type
 
 
-def link_label(dump: Dump, beside: Dump) -> str:
+def link_label(dump: Dump, beside: Dump | None) -> str:
     """A dump's short name, with its layer or phase where that is not the same as `beside`'s."""
     node = dump.node
     if node.variable:
@@ -59,11 +59,13 @@ def link_label(dump: Dump, beside: Dump) -> str:
     if node.bookkeeping and dump.summary.size == 1 and dump.summary.min is not None:
         return f"{node.op_type} {number(dump.summary.min)}"
     label = op_label(dump)
-    label = f"{node.layer}/{label}" if node.layer and node.layer != beside.layer else label
+    if node.layer and not (beside and beside.layer_path == node.layer_path):
+        label = f"{dump.layer_label}/{label}"
     label += f":{dump.output_slot}" if dump.output_slot else ""
     if node.forward_op:
         return f"{label} (∇{node.forward_op})"
-    return label if node.layer or node.phase == beside.phase else f"{label} ({node.phase})"
+    is_plain = node.layer or (beside.phase == node.phase if beside else node.is_given)
+    return label if is_plain else f"{label} ({node.phase})"
 
 
 def _count(count: int) -> str:

@@ -142,7 +142,11 @@ def _trail(dumps: tuple[Dump, ...]) -> list[Json]:
     if len(dumps) < 2:
         return []
     return [
-        {"hop": hop, "label": link_label(dump, dumps[hop - 1]), "name": dump.tensor_name}
+        {
+            "hop": hop,
+            "label": link_label(dump, dumps[hop - 1] if hop else None),
+            "name": dump.tensor_name,
+        }
         for hop, dump in enumerate(dumps)
         if min(hop, len(dumps) - 1 - hop) < _HOPS_AT_EACH_END
     ]

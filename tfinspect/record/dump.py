@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tfinspect.record.histogram import figure
-from tfinspect.record.node import Node, Phase
+from tfinspect.record.node import Node, Phase, layer_name
 from tfinspect.record.summary import Array, Summary, as_real, is_numeric
 
 if TYPE_CHECKING:
@@ -54,6 +54,12 @@ class Dump:
     @property
     def layer_path(self) -> str | None:
         return self.node.layer_path
+
+    @property
+    def layer_label(self) -> str | None:
+        """The layer as a message names it: by its path, if another layer has the same name."""
+        namesakes = sum(layer_name(path) == self.layer for path in self.step.owner.layers)
+        return self.layer_path if namesakes > 1 else self.layer
 
     @property
     def phase(self) -> Phase:

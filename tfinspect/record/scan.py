@@ -71,3 +71,5 @@ class GivenRow:
     """A string input, or the line of a text file."""
     image: Array | None = None
     """Shaped (height, width, channels), with 1, 3 or 4 channels, in its own dtype and range."""
+    at_fault: frozenset[int] = frozenset()
+    """The positions in `cells` of the values that the error is put down to."""

@@ -106,7 +106,7 @@ def of_emptiness(case: Case) -> str:
         return "keep a batch of one row away from it, as drop_remainder=True does for the last one"
     if case.failing.line is None and case.failing.layer and case.failing.phase == "forward":
         return (  # The op is inside a library's layer, where the user can add no guard.
-            f'drop the samples that leave layer "{case.failing.layer}" nothing to work on, '
+            f'drop the samples that leave layer "{case.failing.layer_label}" nothing to work on, '
             "or give each at least one element"
         )
     if ending != "size" and case.accepts.guard.endswith("divide_no_nan"):

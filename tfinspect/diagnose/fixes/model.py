@@ -137,7 +137,7 @@ def _activation_for_labels(case: Case) -> str | None:
 
 
 def _name(dump: Dump) -> str:
-    return f'layer "{dump.layer}"' if dump.layer else words.op_of(dump)
+    return f'layer "{dump.layer_label}"' if dump.layer else words.op_of(dump)
 
 
 def of_slope(case: Case) -> str:

@@ -94,5 +94,5 @@ def _underflow(case: Case) -> str:
 
 def _in_float32(dump: Dump) -> str:
     if dump.layer and dump.phase == "forward":
-        return f'run layer "{dump.layer}" in float32, with dtype="float32"'
+        return f'run layer "{dump.layer_label}" in float32, with dtype="float32"'
     return "cast to float32 before this op"

@@ -58,7 +58,8 @@ def vanishing_gradient(checkup: Checkup) -> Iterator[Finding]:
             "Vanishing gradient",
             first,
             f"The gradient of its weights is at most {least:.2g}, against {most:.2g} in layer "
-            f'"{strongest.layer}". It fades on the way back, so the early layers barely learn.',
+            f'"{strongest.layer_label}". It fades on the way back, so the early layers '
+            "barely learn.",
             "use relu in place of sigmoid or tanh, check the weight initializers, "
             "or add normalization layers or residual connections.",
         )

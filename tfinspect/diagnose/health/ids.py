@@ -33,7 +33,7 @@ def rounded_ids(checkup: Checkup) -> Iterator[Finding]:
         given = line[-1].phase == "input" or line[-1].op_type in ("ConcatV2", "Pack")
         if narrow and (given or "int" in line[-1].dtype):
             first = min(reversed(narrow), key=lambda dump: _EXACT[dump.dtype])
-            where = f'in layer "{first.layer}"' if first.layer else f"in {first.node_name}"
+            where = f'in layer "{first.layer_label}"' if first.layer else f"in {first.node_name}"
             yield checkup.warning(
                 "rounded_ids",
                 "Rounded ids",
