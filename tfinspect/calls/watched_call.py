@@ -190,6 +190,8 @@ class WatchedCall:
         monitor = self.monitor
         for fault in monitor.faults():
             judgement = self.recording.enter(self.call, fault, monitor.variables, self._data)
+            if not judgement.is_error:
+                monitor.note_harmless(fault)
             if self._can_skip(fault, judgement):
                 report = monitor.undo(fault)
                 self.recording.note(self.call, report, monitor.variables)

@@ -43,13 +43,13 @@ def with_trails(trace: Trace, values: Values) -> Trace:
 
 
 def _possible_origins(trace: Trace) -> list[int]:
-    """Whichever layers are ignored, blame goes to an infinity, or to a harm's first NaN."""
+    """Whichever layers are ignored, blame goes to an infinity, the batch, or a first NaN."""
     firsts: dict[object, int] = {}
     for number in sorted(trace.harmful_births):
         birth = trace.births[number]
         dump = trace.dumps[birth.dump]
-        if not birth.nan:
-            firsts.setdefault((dump.node.place, dump.node.replica), number)
+        if not birth.nan or birth.source == "input":
+            firsts.setdefault((dump.node.place, dump.node.replica, birth.nan), number)
     for harm in trace.harms:
         group = harm.name if harm.role in ("metric", "decision") else None
         for number in trace.births_of(harm):

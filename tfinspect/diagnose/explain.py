@@ -1,6 +1,7 @@
 """Say in plain words what the op at fault did, and in which data."""
 
 import math
+from collections.abc import Sequence
 
 from tfinspect.diagnose import words
 from tfinspect.diagnose.words import number
@@ -129,6 +130,41 @@ def where_it_ended(trace: Trace, harm: Harm) -> str:
     if harm.role == "check":
         return f"it reaches {op}, which raised the error"
     return f"it reaches {op}, whose result looks ordinary but means nothing"
+
+
+def swallowed(trace: Trace, harms: Sequence[Harm], carriers: frozenset[int]) -> str:
+    """For a NaN that reaches a result op by op, though the real step's results were finite."""
+    on_the_way = (trace.dumps[index] for index in sorted(carriers))
+    able = next((dump for dump in on_the_way if facts_of(dump.op_type).swallows), None)
+    seen = f"op by op it reaches {words.harmed(harms)}, though the step's results do not show it"
+    if able is None:
+        return f"{seen}: a compiled kernel can turn a NaN into an ordinary number"
+    op = words.deciding_op(able.op_type) + words.in_layer(able)
+    return f"{seen}: it passes {op}, whose compiled kernel can turn a NaN into an ordinary number"
+
+
+def dropped(trace: Trace, birth: int) -> str:
+    """Name the op that kept a value of the batch from doing harm."""
+    holders = [dump for dump in trace.dumps if birth in dump.births]
+    if any(birth in harm.times_zero for harm in trace.harms):
+        return "Its sample has a weight of 0, or another factor of 0, so it does no harm."
+    enders = [
+        reader
+        for dump in holders
+        for reader in dump.consumers
+        if birth not in reader.births and reader.phase != "backward"
+        if not (reader.node.bookkeeping or facts_of(reader.op_type).tests_for_nan)
+    ]
+    if not enders:
+        return "No result of the step is computed from it, so it does no harm."
+    ender = max(enders, key=lambda dump: facts_of(dump.op_type).drops)
+    place = words.in_layer(ender) or (" in the loss" if ender.phase == "loss" else "")
+    line = f" ({ender.node.site})" if ender.node.site else ""
+    facts = facts_of(ender.op_type)
+    if facts.decision or facts.swallows:
+        return f"It ends at {ender.op_type}{place}{line}, and what that makes of it is not used."
+    name = "A where" if facts.flow == "select" else ender.op_type
+    return f"{name}{place}{line} drops it before it does any harm."
 
 
 def stray_index(trace: Trace, fault: IndexFault, raised: bool) -> str:

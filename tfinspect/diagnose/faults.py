@@ -8,12 +8,19 @@ from typing import Any
 from tfinspect.diagnose import causes, divergence, explain, origin, words
 from tfinspect.diagnose.origin import Blame, IsIgnored
 from tfinspect.record import Birth, Call, Dump, Evidence, Finding, Phase, Step, Symptom, Trace
+from tfinspect.record.ops import facts_of
 
 SKIPPED = "Skipped update"
 
 
 def errors(step: Step, is_ignored: IsIgnored) -> list[tuple[Finding, Blame | None]]:
     trace, symptom = step.trace, step.symptom or Symptom()
+    harms = origin.real_harms(step)
+    blames = origin.blames(trace, harms, is_ignored)
+    # A NaN that is plainly in the batch does its harm whatever the weights and the kernels were.
+    arrivals = [b for b in blames if trace.births[b.birth].source == "input"]
+    if symptom.drifted and (arrivals or symptom.is_only_in_batch):
+        return [(_origin(step, trace, blame), blame) for blame in arrivals]
     if symptom.drifted:
         return [(_not_reproduced(step, trace, symptom), None)]
     found: list[tuple[Finding, Blame | None]] = []
@@ -31,16 +38,25 @@ def errors(step: Step, is_ignored: IsIgnored) -> list[tuple[Finding, Blame | Non
             **causes.of_index(trace, fault)._asdict(),
         )
         found.append((finding, None))
-    harms = origin.real_harms(step)
-    found += [(_origin(step, trace, b), b) for b in origin.blames(trace, harms, is_ignored)]
+    found += [(_origin(step, trace, blame), blame) for blame in blames]
     if symptom.harms:
         is_explained = trace.reproduces(symptom) or any(harm.role == "check" for harm in harms)
+        is_explained = is_explained or any(_passed_on_instead(step, blame) for blame in blames)
     elif symptom.bad_index:
         is_explained = bool(trace.index_faults)
     else:
         was_dropped = trace.decides_on_nan and not trace.notes
         is_explained = not symptom.decided or bool(harms) or was_dropped
     return found if is_explained else [*found, (_not_reproduced(step, trace, symptom), None)]
+
+
+def _passed_on_instead(step: Step, blame: Blame) -> bool:
+    """Whether the real step's kernel handed on a NaN that the replay's made a number of."""
+    symptom, harm = step.symptom or Symptom(), blame.harms[0]
+    facts = facts_of(harm.name)
+    may_differ = harm.role == "decision" and facts.swallows and facts.passes != "test"
+    shows_nan = any(real.nan for real in symptom.harms)
+    return bool(may_differ and shows_nan and not step.trace.reproduces(symptom))
 
 
 def notices(step: Step, is_ignored: IsIgnored) -> Iterator[Finding]:
@@ -56,6 +72,8 @@ def notices(step: Step, is_ignored: IsIgnored) -> Iterator[Finding]:
     first_fault = min(unintended, default=len(trace.births))
     scales_loss = any((d.node.variable or "").endswith("dynamic_scale") for d in trace.dumps)
     places = set()
+    # A pipeline's maps are replayed for one faulty record, and not as far as its other values go.
+    last_in_map = max((dump.index for dump in trace.dumps if dump.node.in_map), default=-1)
     for number, birth in enumerate(trace.births[:first_fault]):
         dump = trace.dumps[birth.dump]
         parents = [p for p in birth.parents if not origin.is_intended(trace, p, is_ignored)]
@@ -63,12 +81,17 @@ def notices(step: Step, is_ignored: IsIgnored) -> Iterator[Finding]:
         place = "loss scaling" if skipped else dump.node.place
         if parents or place in places or origin.is_intended(trace, number, is_ignored):
             continue
-        if dump.node.bookkeeping and not dump.consumers:
+        if (dump.node.bookkeeping and not dump.consumers) or dump.index <= last_in_map:
             continue
         places.add(place)
         fix = "none is needed"
         if skipped:
             fate = "Loss scaling skips this update, as it is designed to."
+        elif birth.source == "input" and birth.nan:
+            if any(note.startswith("The replay ends") for note in trace.notes):
+                yield _unaccounted(step, birth)
+                continue
+            fate, fix = explain.dropped(trace, number), "none is needed while that holds"
         elif number in trace.harmful_births and not harmful:
             fate = "That shows only op by op: the compiled step gave finite results."
             fix = "look at this op's inputs before you run the model eagerly or with XLA"
@@ -93,6 +116,24 @@ def notices(step: Step, is_ignored: IsIgnored) -> Iterator[Finding]:
         )
 
 
+def _unaccounted(step: Step, birth: Birth) -> Finding:
+    """A NaN of the batch in a step that could not be replayed to its end."""
+    trace = step.trace
+    return _finding(
+        step,
+        trace.dumps[birth.dump],
+        birth.rows,
+        birth.evidence,
+        birth,
+        kind="non_finite",
+        severity="warning",
+        title=words.title("NaN", step, "input"),
+        message=f"{explain.what_happened(trace, birth)} The step's results were finite, but "
+        f"whether it changed them is not known. {trace.notes[-1]}",
+        fix="fill in or drop the missing value, unless the step masks it.",
+    )
+
+
 def _origin(step: Step, trace: Trace, blame: Blame) -> Finding:
     birth = _across_replicas(trace, trace.births[blame.birth])
     dump = trace.dumps[birth.dump]
@@ -114,8 +155,13 @@ def _origin(step: Step, trace: Trace, blame: Blame) -> Finding:
         clauses.append(f'the infinities come from the ignored layer "{source}"')
     if trace.rewritten:
         clauses.append("as written the value is finite, but the graph optimiser regroups the sums")
-    if blame.harms[0].role in ("decision", "check"):
+    carriers, symptom = origin.carriers(trace, blame), step.symptom or Symptom()
+    if _passed_on_instead(step, blame):
+        clauses.append(f"it reaches {words.harmed(symptom.harms)}")
+    elif blame.harms[0].role in ("decision", "check"):
         clauses.append(explain.where_it_ended(trace, blame.harms[0]))
+    elif blame.harms[0] in trace.swallowed:
+        clauses.append(explain.swallowed(trace, blame.harms, carriers))
     if not any(clauses):
         clauses.append(f"it reaches {words.harmed(blame.harms)}")
     if birth.trail is None:  # As in a run that was saved without trails.
@@ -131,7 +177,7 @@ def _origin(step: Step, trace: Trace, blame: Blame) -> Finding:
         severity="error",
         title=words.title(_kind(nan), step, _phase(dump, birth)),
         message=f"{message} {words.sentence(*clauses)}",
-        carriers=origin.carriers(trace, blame),
+        carriers=carriers,
         diverged_at=began,
         **account._asdict(),
     )

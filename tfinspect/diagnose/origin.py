@@ -24,12 +24,17 @@ def is_intended(trace: Trace, birth: int, is_ignored: IsIgnored) -> bool:
 
 
 def real_harms(step: Step) -> list[Harm]:
-    """The harms of the replay that the real step did too."""
+    """The harms of the replay that the real step did too, whether or not its results show them."""
     trace, symptom = step.trace, step.symptom or Symptom()
     names = {harm.name for harm in symptom.harms} if trace.reproduces(symptom) else set()
     # A step's results cannot show a decision, so there the replay has the last word.
-    shown = {"check": symptom.raised, "decision": step.finite or symptom.decided or symptom.raised}
-    return [harm for harm in trace.harms if shown.get(harm.role, harm.name in names)]
+    trusted = step.finite or symptom.decided or symptom.raised or symptom.nan_in_batch
+    shown = {"check": symptom.raised, "decision": trusted}
+    harms = [harm for harm in trace.harms if shown.get(harm.role, harm.name in names)]
+    if not (step.finite or symptom.nan_in_batch) or symptom.raised:
+        return harms
+    told = {birth for harm in harms for birth in trace.births_of(harm)}
+    return harms + [harm for harm in trace.swallowed if told.isdisjoint(harm.births or ())]
 
 
 def blames(trace: Trace, harms: Sequence[Harm], is_ignored: IsIgnored) -> list[Blame]:
@@ -46,7 +51,26 @@ def blames(trace: Trace, harms: Sequence[Harm], is_ignored: IsIgnored) -> list[B
             reached = tuple(dict.fromkeys(s.harms[0] for s in suspects if s.birth == first.birth))
             found.append(Blame(first.birth, reached, first.became_nan, first.intended))
         explained.update(suspect.birth for suspect in suspects)
+    found += _other_missing_values(trace, harms, found)
     return sorted(found, key=lambda blame: (blame.harms[0].role == "metric", blame.birth))
+
+
+def _other_missing_values(
+    trace: Trace, harms: Sequence[Harm], blamed: Sequence[Blame]
+) -> Iterator[Blame]:
+    """A blame for each further NaN of the batch that did harm, in a row that none is about yet."""
+    births = [trace.births[blame.birth] for blame in blamed]
+    places = {trace.dumps[birth.dump].node.place for birth in births}
+    rows = {row for birth in births for row in birth.rows or ()}
+    for number, birth in enumerate(trace.births):
+        node = trace.dumps[birth.dump].node
+        if birth.source != "input" or not birth.nan or node.place in places:
+            continue
+        reached = tuple(harm for harm in harms if number in trace.births_of(harm))
+        if reached and not (birth.rows and rows.issuperset(birth.rows)):
+            places.add(node.place)
+            rows.update(birth.rows or ())
+            yield Blame(number, reached)
 
 
 def _suspects(

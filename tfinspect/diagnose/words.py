@@ -125,6 +125,12 @@ def extent(evidence: Evidence) -> str | None:
     return f"{evidence.affected:,} of {evidence.total:,} samples{share} {verb} {evidence.condition}"
 
 
+def deciding_op(op_type: str) -> str:
+    """What users call an op that makes a number of a NaN: `argmax`, `a ReLU`."""
+    facts = facts_of(op_type)
+    return facts.decision or facts.swallows or op_type
+
+
 def harmed(harms: Sequence[Harm]) -> str:
     """`the loss and 4 weights`."""
     parts = []
@@ -132,7 +138,7 @@ def harmed(harms: Sequence[Harm]) -> str:
         if harm.role == "metric":
             parts.append(f'the metric "{harm.name}"')
         elif harm.role == "decision":
-            parts.append(facts_of(harm.name).decision or harm.name)
+            parts.append(deciding_op(harm.name))
         elif harm.role == "check":
             parts.append("an assertion" if harm.name == "Assert" else "check_numerics")
         elif not harm.ruins:

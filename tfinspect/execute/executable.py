@@ -37,6 +37,8 @@ class Executable:
     index_checks: Sequence[IndexCheck] = ()
     draws: Sequence[Tap] = ()
     """The results of its stateful ops, where they can be tapped."""
+    iterator_draws: Sequence[Tap] = ()
+    """Those of its draws that are a batch, which the step takes from an iterator itself."""
     gaps: Sequence[str] = ()
     """A sentence for each thing in it that is not watched at every step."""
     is_compiled = False

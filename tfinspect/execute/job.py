@@ -34,6 +34,8 @@ class Job(NamedTuple):
     """A batch that went through Keras's compiled loop is unpacked only if it is needed."""
     concrete: Concrete | None = None
     """Held so that TensorFlow keeps the function for a rerun."""
+    may_hold_nan: bool = True
+    """False if the batch was tested on its way into the step, and so need not be unpacked."""
 
     def snapshot(self, paths: Variables, state: State, draws: Mapping[Any, Any]) -> Snapshot:
         """This step, started from `state`."""

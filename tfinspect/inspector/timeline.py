@@ -48,9 +48,9 @@ def _did_harm(step: Step) -> bool:
     harms = (h for h in step.symptom.harms if h.nan or h.role not in ("prediction", "output"))
     if step.symptom.bad_index or any(harms):
         return True
-    # A NaN that decided an argmax or failed a check shows in no result, only in the replay.
-    hidden = step.symptom.decided or step.symptom.raised
-    return hidden and any(harm.role in ("decision", "check") for harm in real_harms(step))
+    # A NaN that a kernel made a number of, or that failed a check, shows only in the replay.
+    hidden = step.symptom.decided or step.symptom.raised or step.symptom.nan_in_batch
+    return hidden and any(harm.nan or harm.role == "check" for harm in real_harms(step))
 
 
 def _call_names(calls: list[Call]) -> dict[Call, str]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import tensorflow as tf
 
+from tfinspect.execute import missing
 from tfinspect.execute.executable import Rerun
 from tfinspect.execute.variables import non_finite, worsened
 from tfinspect.monitor import symptoms
@@ -26,8 +27,9 @@ def faults(window: Window) -> Iterator[Fault]:
         ran = visit.ran
         sign = _sign_of(visit, window.signs.get(ran.group[-1]), ran.group in answered)
         ruined = _ruined_by(visit, unexplained, window)
-        if sign or ruined:
+        if ruined or (sign and not sign.symptom.is_only_in_batch):
             answered.add(ran.group)
+        if sign or ruined:
             unexplained = {path: nan for path, nan in unexplained.items() if path not in ruined}
             yield _fault(visit, sign, ruined, window)
         if not unexplained and ran.position.number >= last_sign:
@@ -41,15 +43,17 @@ def _sign_of(visit: Visit, of_group: Sign | None, is_answered: bool) -> Sign | N
     ran = visit.ran
     if of_group is None or len(ran.group) == 1:
         return of_group
+    is_last = ran.position.number == ran.group[-1]
     if of_group.symptom.raised:
         if isinstance(visit.rerun, tf.errors.InvalidArgumentError):
             return of_group
     elif visit.agreement and isinstance(visit.rerun, Rerun):
         own = symptoms.sign_in(ran.job, visit.rerun.outputs)
-        if own is not None:
+        if own is not None and (is_answered or not is_last or not own.symptom.is_only_in_batch):
             return own
+    if of_group.symptom.is_only_in_batch:
+        return of_group if missing.in_batch(ran.job, ran.tapped) else None
     # If no member shows the sign again, the last one answers for it.
-    is_last = ran.position.number == ran.group[-1]
     return of_group if is_last and (of_group.symptom.raised or not is_answered) else None
 
 
@@ -78,4 +82,4 @@ def _fault(visit: Visit, sign: Sign | None, ruined: Mapping[str, bool], window: 
     harms = (Harm(use.role, path, ruined[path], None, use.is_buffer) for path, use in uses.items())
     drifted = visit.agreement is Agreement.DRIFTED
     symptom = replace(symptom, harms=(*symptom.harms, *harms), drifted=drifted)
-    return Fault(replace(visit.moment, finite=False), symptom, signature)
+    return Fault(replace(visit.moment, finite=symptom.is_only_in_batch), symptom, signature)

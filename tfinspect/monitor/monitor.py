@@ -11,6 +11,7 @@ from tfinspect.execute import variables
 from tfinspect.execute.batch import size_of
 from tfinspect.execute.executable import Executable
 from tfinspect.execute.job import Execution, Outcome, Single
+from tfinspect.execute.missing import DroppedNans
 from tfinspect.execute.variables import State, Variables, non_finite, worsened
 from tfinspect.monitor import forward, locate, symptoms, undo
 from tfinspect.monitor.edits import Edits
@@ -62,7 +63,7 @@ class Monitor:
         self._running: _Running | None = None
         self._open: _Open | None = None
         self._suspect: deque[tuple[Window, _Open]] = deque()
-        self._reading = Reading()
+        self._reading, self._dropped = Reading(), DroppedNans()
         self._bad: dict[str, bool] = {}
         """The variables that were non-finite at the last check."""
         self._accounted_for: set[str] = set()
@@ -161,10 +162,18 @@ class Monitor:
         """If this is interrupted, the next call begins again with the same window."""
         while self._suspect:
             for fault in locate.faults(self._suspect[0][0]):
+                job, draws = fault.moment.job, fault.moment.snapshot.draws
+                if fault.symptom.is_only_in_batch and self._dropped.covers(job, dict(draws)):
+                    continue
                 self._accounted_for.update(harm.name for harm in fault.symptom.harms)
                 writers = tuple(self._edits.writers.values())
                 yield replace(fault, symptom=replace(fault.symptom, writers=writers))
             self._suspect.popleft()
+
+    def note_harmless(self, fault: Fault) -> None:
+        """A replay found no error in this step, so NaNs like those in its batch are no sign."""
+        if fault.symptom.is_only_in_batch:
+            self._dropped.add(fault.moment.job, dict(fault.moment.snapshot.draws))
 
     def forget_suspects(self) -> None:
         """For when the weights have been put back to before them."""
@@ -292,8 +301,8 @@ class Monitor:
     def _read(self, window: _Open, report: Report, records: bool = True) -> None:
         """Read the results that have not been read yet."""
         for group in window.groups[len(window.readings) - 1 :]:
-            reading, last = symptoms.read(group, window.readings[-1]), group[-1].position.number
-            sign = reading.sign
+            reading = symptoms.read(group, window.readings[-1], self._dropped)
+            sign, last = reading.sign, group[-1].position.number
             if reading.loss is not None:
                 report.losses[last] = reading.loss
             may_count = len(group) == 1 and last not in self._plan.wanted

@@ -194,7 +194,9 @@ class Recording:
             judgement = Judgement(number, bool(errors), ruins, is_batchs)
             self._keep_last_good(call, number)
             self._has_news = self._has_news or bool(errors)
-        repeats.note((fault.signature, ruined), birth, judgement)
+        # That one NaN of a batch was dropped says nothing about a NaN in another column.
+        is_typical = judgement.is_error or not fault.symptom.is_only_in_batch
+        repeats.note((fault.signature, ruined) if is_typical else None, birth, judgement)
         return judgement
 
     def _explained(self, call: Call, kept: Kept, moment: Moment, data: Data | None) -> Kept:

@@ -61,4 +61,7 @@ class Repeats:
 
 def birthplaces(trace: Trace) -> frozenset[object]:
     """Where all that did harm was born, whichever layers are ignored later."""
-    return frozenset(trace.dumps[fault.dump].node.place for fault in trace.faults)
+    places = frozenset(trace.dumps[fault.dump].node.place for fault in trace.faults)
+    # A NaN in a sample of weight 0 may be harmless where one in another sample is not.
+    is_weightless = any(harm.times_zero for harm in trace.harms if not harm.ruins)
+    return places | {"times zero"} if is_weightless else places

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfinspect.execute import batch
+from tfinspect.execute import batch, missing
 from tfinspect.execute.executable import Tapped
 from tfinspect.execute.job import Job
 from tfinspect.execute.variables import is_finite
@@ -33,8 +33,10 @@ class Reading(NamedTuple):
     """The running loss, and the rows that it covers."""
 
 
-def read(group: Sequence[Ran], previous: Reading) -> Reading:
-    """`group` is the steps of one execution."""
+def read(
+    group: Sequence[Ran], previous: Reading, dropped: missing.DroppedNans | None = None
+) -> Reading:
+    """Read the steps of one execution. A NaN that is known to be `dropped` is no sign."""
     if group[0].metrics_reset:
         previous = Reading()
     job, outputs, tapped = group[-1].job, group[-1].outputs, group[-1].tapped
@@ -56,26 +58,32 @@ def read(group: Sequence[Ran], previous: Reading) -> Reading:
         added = (tapped[tap] for tap in outline.running.get(i, ()) if tap in tapped)
         fresh.update((i, share) for share in added if not is_finite(share))
     stuck = frozenset(outline.results[i].name for i in bad if i in outline.running)
-    return Reading(loss, _sign(job, fresh, tapped), stuck, mean or 0.0, previous.rows + rows)
+    dirty = [ran.job for ran in group if missing.in_batch(ran.job, tapped)]
+    sign = _sign(job, fresh, tapped, bool(dirty))
+    is_doubtful = sign and dropped and sign.symptom.is_only_in_batch
+    if is_doubtful and dropped and all(dropped.covers(each, tapped) for each in dirty):
+        sign = None
+    return Reading(loss, sign, stuck, mean or 0.0, previous.rows + rows)
 
 
 def sign_in(job: Job, outputs: Sequence[Tensor], tapped: Tapped | None = None) -> Sign | None:
-    """For a rerun, whose running means start clean."""
-    floats = job.executable.outline.floats
-    return _sign(job, {i: outputs[i] for i in floats if not is_finite(outputs[i])}, tapped or {})
+    """What a rerun's results, taps and batch show. Its running means start clean."""
+    bad = {i: outputs[i] for i in job.executable.outline.floats if not is_finite(outputs[i])}
+    return _sign(job, bad, tapped or {}, missing.in_batch(job, tapped or {}))
 
 
-def _sign(job: Job, bad: Mapping[int, Tensor], tapped: Tapped) -> Sign | None:
+def _sign(job: Job, bad: Mapping[int, Tensor], tapped: Tapped, nan_in_batch: bool) -> Sign | None:
     checks = job.executable.index_checks if tapped else ()
     strays = tuple(check.op.name for check in checks if check.is_violated(tapped))
     tests = [tapped[tap] for tap in tapped if tap.form == "any_nan"]
     met_nan = tuple(i for i, test in enumerate(tests) if tf_private.view(test).any())
-    if not (bad or strays or met_nan):
+    if not (bad or strays or met_nan or nan_in_batch):
         return None
     kinds = {i: _kinds(tensor) for i, tensor in sorted(bad.items())}
     harms = tuple(Harm(*job.executable.outline.results[i], nan) for i, (nan, _, _) in kinds.items())
-    symptom = Symptom(harms, bool(strays), decided=bool(met_nan))
-    return Sign(symptom, (tuple(kinds.items()), strays, met_nan, dirty_inputs(job)))
+    symptom = Symptom(harms, bool(strays), decided=bool(met_nan), nan_in_batch=nan_in_batch)
+    no_weight = nan_in_batch and missing.has_no_weight(job)
+    return Sign(symptom, (tuple(kinds.items()), strays, met_nan, dirty_inputs(job), no_weight))
 
 
 def _kinds(tensor: Tensor) -> tuple[bool, bool, bool]:

@@ -89,6 +89,13 @@ class OpFacts:
     """False if the output has no batch axis, whatever its shape."""
     decision: str | None = None
     """What users call it, if it makes an ordinary result out of a NaN in its first input."""
+    swallows: str | None = None
+    """The same for an op that is too common to be tested at every step, or whose kernels differ."""
+    tests_for_nan: bool = False
+    drops: bool = False
+    """It is a way to mask a value on purpose: it leaves out a NaN where another input says so."""
+    zero_masks: bool = False
+    """Where one of its two operands is 0, a finite value in the other has no effect."""
     reserves_from: int | None = None
     """The first of its reserve outputs. On a GPU they are raw bytes, though typed as floats."""
 
@@ -186,18 +193,26 @@ OPS: dict[str, OpFacts] = {
         " LeakyReluGrad EluGrad SeluGrad SoftplusGrad SoftsignGrad ReciprocalGrad",
         _each(),
     ),
-    **_rows("Neg MulNoNan", _each("product")),
+    "Neg": _each("product"),
+    "MulNoNan": _each("product", drops=True, zero_masks=True),
     **_rows("Abs Square ComplexAbs", _each("power")),
-    **_rows("Sign Floor Ceil Round Rint", _each("steps")),
+    **_rows("Floor Ceil Round Rint", _each("steps")),
+    "Sign": _each("steps", swallows="a sign"),
     **_rows("Sigmoid Softplus Erfc", _each("positive")),
     **_rows("Tanh Softsign Erf Elu", _each("squash")),
     **_rows(
-        "Equal NotEqual Less LessEqual Greater GreaterEqual LogicalAnd LogicalOr LogicalNot",
-        _each("test"),
+        "Equal NotEqual Less LessEqual Greater GreaterEqual ApproximateEqual",
+        _each("test", swallows="a comparison"),
     ),
+    **_rows("LogicalOr LogicalNot", _each("test")),
+    "LogicalAnd": _each("test", zero_masks=True),
+    **_rows("IsNan IsInf IsFinite", _each(tests_for_nan=True)),
+    "Bitcast": OpFacts(tests_for_nan=True),
     **_rows("Any All", OpFacts(passes="test")),
     "BiasAdd": _each("sum"),
     "Cast": _each("copy", decision="a cast to integers"),
+    "Bucketize": _each("lookup", decision="a bucketing"),
+    **_rows("LowerBound UpperBound", OpFacts(swallows="a search among boundaries")),
     "ArgMax": OpFacts("reduce", passes="lookup", decision="argmax"),
     "ArgMin": OpFacts("reduce", passes="lookup", decision="argmin"),
     **_rows("TopK TopKV2", OpFacts("last_axis", decision="a top-k or sort")),
@@ -211,14 +226,17 @@ OPS: dict[str, OpFacts] = {
         "CudnnRNN CudnnRNNV2 CudnnRNNV3 FusedBatchNormV3 FusedBatchNormGradV3",
         OpFacts(reserves_from=3),
     ),
-    **_rows("Relu Relu6 Maximum Minimum ClipByValue", _each("bound", xla_differs="on_nan")),
+    **_rows("Relu Relu6", _each("bound", xla_differs="on_nan", swallows="a ReLU")),
+    "Maximum": _each("bound", xla_differs="on_nan", swallows="a maximum"),
+    "Minimum": _each("bound", xla_differs="on_nan", swallows="a minimum"),
+    "ClipByValue": _each("bound", xla_differs="on_nan", swallows="a clip"),
     **_rows("ReluGrad Relu6Grad", _each("bound")),
-    "LeakyRelu": _each(xla_differs="on_nan"),
+    "LeakyRelu": _each(xla_differs="on_nan", swallows="a leaky ReLU"),
     "SqrtGrad": _each(accepts=_POSITIVE, xla_differs="always"),
     "RsqrtGrad": _each(xla_differs="always"),
     **_rows("Add AddV2 AddN AssignAddVariableOp", _each("sum", _BOTH_INFINITE)),
     **_rows("Sub SquaredDifference AssignSubVariableOp", _each("difference", _BOTH_INFINITE)),
-    "Mul": _each("product", _ZERO_TIMES_INF),
+    "Mul": _each("product", _ZERO_TIMES_INF, zero_masks=True),
     **_rows(
         "RealDiv Div FloorDiv FloorMod Mod DivNoNan Xdivy",
         _each("quotient", *_DIVIDE, gradient=_DIVISOR_SLOPE, accepts=replace(_DIVISOR, operand=1)),
@@ -279,15 +297,16 @@ OPS: dict[str, OpFacts] = {
         "Lgamma Digamma",
         _each(None, Failure(_always, "It has a pole at {a}{rows}."), accepts=_POSITIVE),
     ),
-    **_rows("Select SelectV2", OpFacts("select")),
+    **_rows("Select SelectV2", OpFacts("select", drops=True)),
     "Softmax": OpFacts("last_axis", _SOFTMAX, passes="positive"),
     "LogSoftmax": OpFacts("last_axis", _SOFTMAX),
     **_rows("Sum Mean", OpFacts("reduce", (_BOTH_INFINITE,), passes="sum")),
     "Prod": OpFacts("reduce", passes="product"),
     "EuclideanNorm": OpFacts("reduce", gradient=_ROOT_SLOPE, passes="power"),
-    **_rows("Max Min", OpFacts("reduce", passes="bound", xla_differs="on_nan")),
+    "Max": OpFacts("reduce", passes="bound", xla_differs="on_nan", swallows="a maximum"),
+    "Min": OpFacts("reduce", passes="bound", xla_differs="on_nan", swallows="a minimum"),
     **_rows("Cumsum AvgPool AvgPool3D SegmentSum SegmentMean", OpFacts(passes="sum")),
-    **_rows("SegmentMax SegmentMin", OpFacts(passes="bound")),
+    **_rows("SegmentMax SegmentMin", OpFacts(passes="bound", swallows="a segment's extreme")),
     **_rows("FFT IFFT RFFT IRFFT", OpFacts(passes="spectrum")),
     "Cumprod": OpFacts(passes="product"),
     **_rows(
@@ -297,7 +316,7 @@ OPS: dict[str, OpFacts] = {
     ),
     **_rows("OneHot Bincount DenseBincount", OpFacts(passes="marks")),
     **_rows(
-        "LookupTableFindV2 StringToHashBucketFast StringToHashBucketStrong Bucketize Range",
+        "LookupTableFindV2 StringToHashBucketFast StringToHashBucketStrong Range",
         OpFacts(passes="lookup"),
     ),
     **_rows(
@@ -331,7 +350,7 @@ OPS: dict[str, OpFacts] = {
     **_rows("UnsortedSegmentSum UnsortedSegmentProd", _SEGMENTS),
     **_rows(
         "UnsortedSegmentMin UnsortedSegmentMax",
-        replace(_SEGMENTS, passes="bound", xla_differs="always"),
+        replace(_SEGMENTS, passes="bound", xla_differs="always", swallows="a segment's extreme"),
     ),
     **_rows(
         "SparseSegmentSum SparseSegmentMean SparseSegmentSqrtN", OpFacts(indexing=Indexing(1, 0))
@@ -357,7 +376,10 @@ OPS: dict[str, OpFacts] = {
         OpFacts(causes=_SINGULAR),
     ),
     **_rows("Svd SelfAdjointEigV2 Qr", OpFacts(gradient=_SPECTRUM_SLOPE)),
-    "MaxPool": OpFacts(passes="bound", xla_differs="on_nan"),
+    **_rows(
+        "MaxPool MaxPoolV2 MaxPool3D MaxPoolWithArgmax",
+        OpFacts(passes="bound", xla_differs="on_nan", swallows="a max pooling"),
+    ),
     **_rows(
         "StatelessRandomGetKeyCounter StatelessRandomUniformV2 StatelessRandomNormalV2"
         " StatelessTruncatedNormalV2 StatelessRandomUniformIntV2"
@@ -371,6 +393,11 @@ OPS: dict[str, OpFacts] = {
     ),
     **_rows("Shape ShapeN Size Rank", OpFacts(passes="size", keeps_rows=False)),
 }
+
+for _name in ("DivNoNan", "Xdivy", "Xlogy", "Xlog1py"):
+    OPS[_name] = replace(OPS[_name], drops=True)
+for _name in ("Elu", "Selu", "Sigmoid", "Tanh"):
+    OPS[_name] = replace(OPS[_name], swallows="an activation")
 
 _UNKNOWN = OpFacts()
 _SPOKEN = {

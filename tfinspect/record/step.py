@@ -30,6 +30,18 @@ class Symptom:
     """What last wrote each of the step's variables between steps, where anything did."""
     decided: bool = False
     """An op such as an argmax met a NaN. Only a replay can tell whether its result was used."""
+    nan_in_batch: bool = False
+    """The batch held a NaN. Only a replay can tell whether the step dropped it."""
+
+    @property
+    def may_be_harmless(self) -> bool:
+        """Whether the results were sound, so that there is a fault only if a replay finds one."""
+        return not (self.harms or self.bad_index or self.raised)
+
+    @property
+    def is_only_in_batch(self) -> bool:
+        """Whether a NaN in the batch is all that was seen."""
+        return self.nan_in_batch and self.may_be_harmless and not self.decided
 
 
 @dataclass(frozen=True, eq=False, repr=False)

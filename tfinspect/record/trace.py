@@ -1,7 +1,7 @@
 """What the replay of one step found out."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
@@ -33,6 +33,8 @@ class Harm:
     """A variable that no optimizer trains. An ignored layer may keep infinities there."""
     births: tuple[int, ...] | None = None
     """Those of the dump's births that did the harm, if not all of them did."""
+    times_zero: tuple[int, ...] = ()
+    """Those of the dump's births that reach it only through a product with 0."""
 
     @property
     def ruins(self) -> bool:
@@ -146,6 +148,30 @@ class Trace:
             for dump in self.dumps
             if facts_of(dump.op_type).decision and dump.input_indexes and "int" in dump.dtype
         )
+
+    @cached_property
+    def swallowed(self) -> tuple[Harm, ...]:
+        """The harms that count even if the real step's results were finite.
+
+        Op by op a NaN reaches them, so the compiled step must have made a number of it, as a fused
+        ReLU does. That holds for a NaN of the batch, and for one that passed through such an op.
+        It does not hold where a product with 0, as with a sample's weight, takes the number away.
+        """
+        suspects = {n for n, birth in enumerate(self.births) if birth.source == "input"}
+        for dump in self.dumps:
+            if dump.births and facts_of(dump.op_type).swallows and dump.phase == "forward":
+                suspects.update(dump.births)
+        harms = [harm for harm in self.harms if harm.role not in ("decision", "check")]
+        found, in_results = [], set[int]()
+        for harm in sorted(harms, key=lambda harm: harm.ruins):
+            held = {n for n in self.births_of(harm) if n in suspects and self.births[n].nan}
+            if harm.ruins:  # The gradients of a loss with finite terms would be finite too.
+                held -= in_results
+            else:
+                in_results |= held
+            if births := tuple(sorted(held.difference(harm.times_zero))):
+                found.append(replace(harm, births=births))
+        return tuple(found)
 
     @cached_property
     def harmful_births(self) -> frozenset[int]:

@@ -3,7 +3,7 @@
 Doing this while the values are at hand is what lets blame work later without them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,8 +16,8 @@ from tfinspect.record.ops import Flow, facts_of
 from tfinspect.replay import cells, kernels, rows
 from tfinspect.replay.value import Taint, Value
 
-# The first executed birth wins the blame, so the later ones in a tensor can be let go.
-BIRTHS_PER_KIND = 6
+BIRTHS_MOST = 6
+"""How many births of NaNs, and how many of infinities, are followed through one tensor."""
 _EVERYWHERE = np.ones((), bool)
 
 
@@ -75,7 +75,13 @@ def _of_kind(output: Output, nan: bool, whole: bool, births: list[Birth], source
             births.append(_birth(output, left, nan, births, constants, source))
     if len(masks) == 1:
         return dict.fromkeys(masks)
-    return {birth: masks[birth] for birth in sorted(masks)[:BIRTHS_PER_KIND]}
+    return {birth: masks[birth] for birth in worth_keeping(masks, births)}
+
+
+def worth_keeping(numbers: Iterable[int], births: Sequence[Birth]) -> list[int]:
+    """The earliest births, since the first gets the blame, and all that came with the batch."""
+    ranked = enumerate(sorted(numbers))
+    return [n for rank, n in ranked if rank < BIRTHS_MOST or births[n].source == "input"]
 
 
 def _birth(

@@ -17,7 +17,7 @@ from tfinspect.record.ops import facts_of
 from tfinspect.replay import cells, decisions, indices, lineage, lists, rows, shares
 from tfinspect.replay.heap import Heap
 from tfinspect.replay.recorder import Draft, Recorder
-from tfinspect.replay.value import Rows, Slot, Value
+from tfinspect.replay.value import Decision, Rows, Slot, Value
 
 _SHAPE_ONLY = frozenset(
     {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike", "VariableShape"}
@@ -49,6 +49,8 @@ class Observer:
         self._nodes: dict[Hashable, Node] = {}
         self.decisive: list[Value] = []
         """The losses that a NaN decided, and such inputs of an op that raised."""
+        self.masks: set[Decision] = set()
+        """The comparisons by which the user's code dropped the NaN that they met."""
 
     def name(self, op: Op, frame: Frame) -> str:
         """The op's name in the record. Two bodies may use the same one for different ops."""
@@ -208,10 +210,14 @@ class Observer:
         # A gradient depends on a decision only if the loss does, and that is noted here.
         may_be_decided = node.phase != "backward" and op.type not in _SHAPE_ONLY
         if may_be_decided and any(read.taint or read.decided for read in inputs):
-            value.decided = decisions.marks(output, recorder.births)
+            value.decided = decisions.marks(output, recorder.births, node.phase)
+            if node.site is not None:  # A `where` inside a stock layer is not the user's mask.
+                self.masks.update(decisions.used_as_masks(output))
             is_whole = array.ndim == 0 and node.loop is None and value.rows is None
             if value.decided and node.phase == "loss" and is_whole:
                 self.decisive.append(value)
+        if value.taint:
+            value.times_zero = decisions.times_zero(output, recorder.births)
         if value.taint or any(read.shares for read in inputs):
             value.shares = shares.carried(output, recorder.births)
         draft = Draft(

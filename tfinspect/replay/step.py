@@ -13,6 +13,7 @@ from tfinspect.graph.program import Program
 from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Tensor
 from tfinspect.record import Harm, Role
+from tfinspect.record.ops import facts_of
 from tfinspect.replay import shares, uneven
 from tfinspect.replay.interpreter import Interpreter, StopReplayError
 from tfinspect.replay.kernels import Table
@@ -77,13 +78,22 @@ def replay(
     ends = [(*result, value, False) for result, value in zip(results, outputs, strict=False)]
     ends += [(s.role, s.name, s.value, s.is_buffer) for s in slots if s.value and s.was_harmed]
     harmed = {
-        Harm(role, name, value.summary.nan > 0, value.serials[0], is_buffer): value
+        Harm(
+            role,
+            name,
+            value.summary.nan > 0,
+            value.serials[0],
+            is_buffer,
+            times_zero=tuple(sorted(value.times_zero)),
+        ): value
         for role, name, value, is_buffer in ends
         if value.summary and value.summary.non_finite
     }
     written = (slot.value for slot in slots if slot.value and slot.written)
-    decided = [value for value in (*outputs, *written, *observer.decisive) if value.decided]
-    used = sorted({decision for value in decided for decision in value.decided})
+    reached = (*outputs, *written, *observer.decisive)
+    decided = [value for value in reached if value.decided.keys() - observer.masks]
+    used = sorted({decision for value in decided for decision in value.decided} - observer.masks)
+    used.sort(key=lambda made: facts_of(made.op_type).decision is None)  # An argmax says the most.
     harms = [*harmed, *(Harm("decision", op, True, at, births=(birth,)) for birth, at, op in used)]
     if interpreter.failed_check:
         check, tested = interpreter.failed_check

@@ -101,6 +101,8 @@ class Value:
     """The entries of a tensor list or an optional, by position. A missing one is zeros."""
     decided: dict[Decision, Array] = field(default_factory=dict)
     """For each decision, a mask of the elements that depend on it."""
+    times_zero: frozenset[int] = frozenset()
+    """The births whose elements got here only through a product with 0."""
     shares: dict[int, Share] = field(default_factory=dict)
     """By birth."""
 

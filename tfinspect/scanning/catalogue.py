@@ -80,10 +80,9 @@ class Catalogue:
         self._shelf.add(self._kept(trial, None, number))
 
     def is_error(self, trial: Trial) -> bool:
-        if self._symptom(trial) is None:
+        if (symptom := self._symptom(trial)) is None:
             return False
-        # A NaN at an argmax is no error if the result is dropped, and only a replay shows that.
-        is_plain = not self._recording.options.ignore and not self._only_decides(trial)
+        is_plain = not self._recording.options.ignore and not symptom.may_be_harmless
         return is_plain or self._verdict(trial, 0).is_error
 
     def add(self, sighting: Sighting, sample: BadSample | None = None) -> None:
@@ -143,9 +142,6 @@ class Catalogue:
         uses = {path: self._trials.variables[path].use for path in trial.ruined}
         ruins = [Harm(u.role, p, trial.ruined[p], None, u.is_buffer) for p, u in uses.items()]
         return replace(symptom, harms=(*symptom.harms, *ruins))
-
-    def _only_decides(self, trial: Trial) -> bool:
-        return self._symptom(trial) == Symptom(decided=True)
 
     def _verdict(self, trial: Trial, number: int) -> _Verdict:
         looks = self._looks(trial)

@@ -74,6 +74,8 @@ class Compiled(Executable):
         # function that holds it cannot be exchanged for one with more outputs.
         self._may_tap = not self.seeded or tracing.was_labelled(concrete)
         self.draws = [Tap(p.path, ref) for p in drawing if p.can_be_tapped for ref in p.op.outputs]
+        takers = (p for p in drawing if p.op.type == "IteratorGetNext")
+        self.iterator_draws = [Tap(p.path, ref) for p in takers for ref in p.op.outputs]
         untapped = [place for place in drawing if not (place.can_be_tapped and self._may_tap)]
         opaque = any(use.opaque for use in self.uses.values())
         self.can_rerun = not opaque and all("seed2" in place.op.attrs for place in untapped)

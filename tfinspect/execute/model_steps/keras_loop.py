@@ -57,8 +57,8 @@ class KerasLoop:
             return ()
         like = self._like = self._like or self._job(taken.batch(0))
         return [
-            like._replace(rows=rows, batch=_Packed(self._job, taken, position))
-            for position, rows in enumerate(taken.rows)
+            like._replace(rows=rows, batch=_Packed(self._job, taken, position), may_hold_nan=nan)
+            for position, (rows, nan) in enumerate(zip(taken.rows, taken.hold_nan, strict=True))
         ]
 
     def _requeued(self, batches: Sequence[Any]) -> Execution:

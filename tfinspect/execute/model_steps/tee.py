@@ -21,6 +21,7 @@ class Taken(NamedTuple):
     batches: Tensor
     """A tensor list of optionals."""
     rows: list[int]
+    hold_nan: list[bool]
     optional: tf.OptionalSpec
 
     def batch(self, position: int) -> Any:
@@ -61,9 +62,10 @@ class Tee:
 
     def taken(self) -> Taken:
         """Since `clear`, whether or not the loop got to its end."""
-        rows = tf_private.view(kernels.read(self._rows, tf.int32.as_datatype_enum)).tolist()
+        notes = tf_private.view(kernels.read(self._rows, tf.int32.as_datatype_enum)).tolist()
+        rows, hold_nan = notes[::2], list(map(bool, notes[1::2]))
         batches = kernels.read(self._batches, tf.variant.as_datatype_enum) if rows else None
-        return Taken(batches, rows, self._optional)
+        return Taken(batches, rows, hold_nan, self._optional)
 
 
 class _Keeping(NamedTuple):
@@ -87,7 +89,7 @@ class _Keeping(NamedTuple):
         # A branch that writes would be slower, so the empty optional at the data's end is kept too.
         new = tf.cond(
             optional.has_value(),
-            lambda: _rows_in(optional.get_value()),
+            lambda: _notes_on(optional.get_value()),
             lambda: tf.zeros([0], tf.int32),
         )
         rows = tf.raw_ops.ReadVariableOp(resource=self.rows, dtype=tf.int32)
@@ -106,6 +108,18 @@ def _traced(many_steps: Any, of_keras: Concrete) -> Concrete:
     ((iterator,), _), handle = of_keras.structured_input_signature, tf.TensorSpec([], tf.resource)
     function = tf.function(loop, autograph=False)
     return tracing.trace_aside(function, (iterator, handle, handle), {})
+
+
+def _notes_on(data: Any) -> Tensor:
+    """Two numbers: a batch's rows, and 1 if it may hold a NaN. A sum with one in it is NaN."""
+    parts = tf.nest.flatten(data, expand_composites=True)
+    sums = [
+        tf.cast(tf.reduce_sum(part), tf.float32)
+        for part in parts
+        if tf.is_tensor(part) and (part.dtype.is_floating or part.dtype.is_complex)
+    ]
+    is_nan = tf.math.is_nan(tf.add_n(sums)) if sums else False
+    return tf.concat([_rows_in(data), tf.cast(is_nan, tf.int32)[None]], 0)
 
 
 def _rows_in(batch: Any) -> Tensor:
