@@ -15,9 +15,11 @@ from tfinspect.record import Call, Dump, Finding, NotKeptError, Source, Step, ar
 if TYPE_CHECKING:
     import pandas as pd
 
-_PROGRESS = operator.attrgetter(
-    "step_count", "restored", "stopped", "raised", "unwatched", "gaps", "spoilt_by"
+_SHOWN_FIELDS = operator.attrgetter(
+    *("step_count", "restored", "changed_by", "stopped", "raised"),
+    *("unwatched", "gaps", "spoilt_by", "unchecked", "interrupted"),
 )
+"""The fields of a call that change while it runs, and that the view shows."""
 
 
 class Run:
@@ -58,7 +60,7 @@ class Run:
     def unwatched(self) -> tuple[str, ...]:
         """A sentence for each thing that ran without being fully watched."""
         self.source.refresh()
-        return diagnose.unwatched(self.calls)
+        return diagnose.Coverage.of(self.calls).gaps
 
     @property
     def skipped(self) -> tuple[int, ...]:
@@ -147,11 +149,11 @@ class Run:
             return retry.retry(target, model, self.ignored)
 
     def __str__(self) -> str:
-        return diagnose.report(self.findings, self.calls)
+        return self.describe(self.findings)
 
     def __repr__(self) -> str:
         self.source.refresh()
-        return diagnose.report(self.known_findings, self.calls)
+        return self.describe(self.known_findings)
 
     def _ipython_display_(self) -> None:
         from tfinspect import inspector
@@ -183,7 +185,12 @@ class Run:
     @property
     def lead(self) -> Finding | None:
         """The error to show first: the origin, if there is one. Never replays."""
-        return self._known_origin() or next(iter(self.known_errors), None)
+        return diagnose.lead(self.known_findings)
+
+    @property
+    def headline(self) -> diagnose.Headline:
+        """The run's state in one line, from the findings so far and from what was watched."""
+        return diagnose.headline(self.known_findings, self.calls, self.source.active)
 
     @property
     def revision(self) -> Hashable:
@@ -196,7 +203,7 @@ class Run:
                 (step.order, step.symptom is None, source.is_replayed(step))
                 for step in source.steps
             ),
-            tuple((*_PROGRESS(call), len(call.skipped)) for call in source.calls),
+            tuple((*_SHOWN_FIELDS(call), len(call.skipped)) for call in source.calls),
         )
 
     def errors_in(self, step: Step) -> list[Finding]:
@@ -220,7 +227,9 @@ class Run:
         diagnose.warn_of_unmatched(self.ignored, self.calls)
 
     def describe(self, findings: Iterable[Finding]) -> str:
-        return diagnose.report(list(findings), self.calls)
+        """The verdict as text, with only these of the run's findings."""
+        head = diagnose.headline(self.known_findings, self.calls)
+        return diagnose.report(list(findings), self.calls, head)
 
     def set_ignored(self, layer_path: str, ignored: bool) -> None:
         """Flip one layer's switch, and leave its siblings as they are."""

@@ -10,19 +10,33 @@ from tfinspect.diagnose.ignoring import (
     warn_of_unmatched,
     with_switch,
 )
-from tfinspect.diagnose.report import outcome, report, skips_too_many, unwatched, watched
+from tfinspect.diagnose.report import (
+    Coverage,
+    Headline,
+    headline,
+    lead,
+    outcome,
+    outcomes,
+    report,
+    skips_too_many,
+    watched,
+)
 
 __all__ = [
+    "Coverage",
+    "Headline",
     "errors",
     "findings",
     "given_row",
+    "headline",
     "ignore_entries",
     "ignored_paths",
+    "lead",
     "outcome",
+    "outcomes",
     "report",
     "resolved",
     "skips_too_many",
-    "unwatched",
     "warn_of_unmatched",
     "watched",
     "with_switch",

@@ -1,50 +1,110 @@
-"""A run as text."""
+"""A run's verdict as text, and the headline that the text and the view share."""
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 from tfinspect.diagnose.words import counted
-from tfinspect.record import Call, Finding
+from tfinspect.record import Call, Finding, finding
 
 _SKIPS_TOLERABLE = 0.05
+_CALLS_NAMED_MOST = 5
 _MODES = {"graph": "", "xla": ", XLA", "eager": ", eager"}
 
 
-def report(findings: Sequence[Finding], calls: Sequence[Call]) -> str:
-    blocks = [str(finding) for finding in findings]
+class Coverage(NamedTuple):
+    """What ran, and how much of it was watched to its end.
+
+    A run without findings is called healthy only if this is complete.
+    """
+
+    steps: int
+    gaps: tuple[str, ...]
+    """A sentence for each thing that ran without being fully watched."""
+    is_unfinished: bool
+    """Whether steps have run after which the variables have not been checked yet."""
+    was_cut_short: bool
+    """Whether an exception ended a call."""
+
+    @classmethod
+    def of(cls, calls: Sequence[Call]) -> "Coverage":
+        sentences = (sentence for call in calls for sentence in (call.unwatched, *call.gaps))
+        return cls(
+            sum(call.step_count for call in calls),
+            tuple(dict.fromkeys(filter(None, sentences))),
+            any(call.unchecked and not call.unwatched for call in calls),
+            any(call.raised for call in calls),
+        )
+
+
+class Headline(NamedTuple):
+    """A run's state in one line. Only the status `healthy` has the words "No errors"."""
+
+    status: Literal["error", "warning", "running", "unknown", "healthy"]
+    title: str
+
+
+def lead(findings: Sequence[Finding]) -> Finding | None:
+    """The error to show first: the earliest NaN or infinity, or else the earliest of any kind."""
+    errors = [each for each in findings if each.severity == "error"]
+    return min(errors, key=lambda error: error.kind != "non_finite", default=None)
+
+
+def headline(findings: Sequence[Finding], calls: Sequence[Call], active: bool = False) -> Headline:
+    """`active` says that a call is running, or that more of its steps are expected."""
+    coverage = Coverage.of(calls)
+    if (error := lead(findings)) is not None:
+        return Headline("error", finding.headline(error, calls))
+    if active:
+        return Headline("running", "Watching: no error so far")
+    if coverage.gaps:
+        return Headline("unknown", "Not fully watched")
+    if warnings := [each for each in findings if each.severity == "warning"]:
+        return Headline("warning", f"{counted(len(warnings), 'warning')}: {warnings[0].title}")
+    if not coverage.steps:
+        return Headline("unknown", "Nothing was watched")
+    if coverage.is_unfinished:
+        return Headline("running", "Watching: no error so far")
+    if coverage.was_cut_short:
+        return Headline("unknown", "No error in the steps that were watched")
+    return Headline("healthy", "No errors found")
+
+
+def report(findings: Sequence[Finding], calls: Sequence[Call], head: Headline) -> str:
+    """The findings, what was not watched, what was done to the calls, and what was watched."""
+    blocks, coverage = [str(each) for each in findings], Coverage.of(calls)
     faulty = (f.recorded for f in findings if f.severity == "error" and f.dump and f.recorded)
     blocks += dict.fromkeys(note for step in faulty for note in step.trace.notes)
-    closing = [*dict.fromkeys(filter(None, map(outcome, calls))), watched(calls)]
-    if gaps := unwatched(calls):
-        blocks.append(" ".join(["Not fully watched.", *gaps]))
-    elif any(c.step_count for c in calls) and not any(f.severity == "error" for f in findings):
-        blocks.insert(0, "No errors: no NaN, infinity or bad index did any harm.")
-    return "\n\n".join([*blocks, "\n".join(closing)])
-
-
-def unwatched(calls: Sequence[Call]) -> tuple[str, ...]:
-    sentences = (sentence for call in calls for sentence in (call.unwatched, *call.gaps))
-    return tuple(dict.fromkeys(filter(None, sentences)))
+    if coverage.gaps:
+        blocks.append(" ".join(["Not fully watched.", *coverage.gaps]))
+    elif head.status == "healthy":
+        blocks.insert(0, f"{head.title}: no NaN, infinity or bad index did any harm.")
+    elif head.status != "error" and coverage.steps:
+        blocks.insert(0, f"{head.title}.")
+    return "\n\n".join([*blocks, "\n".join([*outcomes(calls), watched(calls)])])
 
 
 def watched(calls: Sequence[Call]) -> str:
+    """One sentence that counts the calls and steps of each model."""
     steps: Counter[tuple[str, str, str]] = Counter()
     times: Counter[tuple[str, str, str]] = Counter()
     for call in calls:
         if call.step_count:
-            kind = "validation" if call.validation else call.kind
+            kind: str = "validation" if call.validation else call.kind
             key = "scan" if call.scan else kind, call.model, call.mode
             steps[key] += call.step_count + call.folded_steps
             times[key] += 1 + call.folded_calls
     if not steps:
         return "Nothing was watched: no step of a Keras model or of a watched function has run."
-    parts = [
-        f'{kind} of "{model}" ('
-        + f"{times[kind, model, mode]} calls, " * (times[kind, model, mode] > 1)
-        + f"{counted(count, 'step')}{_MODES[mode]})"
-        for (kind, model, mode), count in steps.items()
-    ]
-    shown = ", ".join(parts[:5]) + f" and {len(parts) - 5} more" * (len(parts) > 5)
+    parts = []
+    for (kind, model, mode), count in steps.items():
+        size = counted(count, "step") + _MODES[mode]
+        if times[kind, model, mode] > 1:
+            size = f"{times[kind, model, mode]} calls, {size}"
+        parts.append(f'{kind} of "{model}" ({size})')
+    shown = ", ".join(parts[:_CALLS_NAMED_MOST])
+    if len(parts) > _CALLS_NAMED_MOST:
+        shown += f" and {len(parts) - _CALLS_NAMED_MOST} more"
     return f"Watched {shown}."
 
 
@@ -54,8 +114,8 @@ def skips_too_many(call: Call) -> bool:
 
 
 def _skipped(call: Call) -> str:
-    share = len(call.skipped) / call.step_count
-    sentence = f"Skipped {len(call.skipped):,} of {counted(call.step_count, 'step')} ({share:.1%})."
+    skipped, steps = len(call.skipped), call.step_count
+    sentence = f"Skipped {skipped:,} of {counted(steps, 'step')} ({skipped / steps:.1%})."
     if skips_too_many(call):
         sentence += (
             f" Warning: that is over {_SKIPS_TOLERABLE:.0%}. The model never learns from the good "
@@ -71,10 +131,25 @@ def outcome(call: Call) -> str:
         reason = f" after {call.stop_reason}" if call.stop_reason else ""
         parts.append(f"Training stopped{reason}.")
     parts += call.scan.notes if call.scan else ()
-    if call.restored is not None:
+    if call.restored is not None and call.changed_by:
+        parts.append(
+            f"The weights were put back to what they were before step {call.restored}, "
+            f"and {call.changed_by} has changed them since."
+        )
+    elif call.restored is not None:
         parts.append(f"The weights are back to what they were before step {call.restored}.")
     elif call.stopped and not call.stop_reason:
         parts.append("No good weights were kept, so none were put back.")
+    if call.loss_scale_reset is not None:
+        parts.append(f"The loss scale had collapsed, and is back at {call.loss_scale_reset:g}.")
     if call.raised and not call.validation:
         parts.append(f"The {call.kind} ended with {call.raised}.")
     return " ".join(parts)
+
+
+def outcomes(calls: Sequence[Call]) -> list[str]:
+    """Each call's outcome. In a run that trains several models, each is led by its model's name."""
+    are_several = len({call.model for call in calls if call.kind in ("fit", "function")}) > 1
+    told = ((call.model, outcome(call)) for call in calls)
+    lines = (f'"{model}": {text}' if are_several else text for model, text in told if text)
+    return list(dict.fromkeys(lines))

@@ -1,4 +1,4 @@
-"""The user's variables. Only this module reads or writes them, and only it holds their handles."""
+"""The user's variables by path: read them, write them back, and test them for NaN."""
 
 import math
 import weakref
@@ -113,11 +113,25 @@ class Weights:
         return not any(nan or not self._uses[path].is_buffer for path, nan in bad.items())
 
     def fingerprint(self) -> tuple[bytes, ...]:
-        """Changes when the model trains."""
+        """A few sums and counters that change when the model trains or gets other weights."""
         written = [value for path, value in self.read().items() if self._uses[path].written]
-        sums = map(tf.reduce_sum, filter(_is_float, written[-_FINGERPRINTED_MOST:]))
+        floats = list(filter(_is_float, written))
+        sums = map(tf.reduce_sum, floats[:: max(len(floats) // _FINGERPRINTED_MOST, 1)])
         counters = (value for value in written if value.dtype.is_integer and not value.shape)
         return tuple(tf_private.view(value).tobytes() for value in (*sums, *counters))
+
+    def have_trained_since(self, earlier: State) -> bool:
+        """Whether going back to `earlier` would lose work: more are sound and new than ruined."""
+        now = {path: v for path, v in self.read().items() if path in earlier and _is_float(v)}
+        ruined = non_finite(now)
+        changed = [path for path, value in now.items() if differ(value, earlier[path])]
+        lost = [path for path in changed if path not in ruined and now[path].shape.rank]
+        return len(lost) > len(ruined) or bool(changed and not ruined)
+
+
+def differ(one: Tensor, other: Tensor) -> bool:
+    """Whether two values of one variable differ in any bit."""
+    return tf_private.view(one).tobytes() != tf_private.view(other).tobytes()
 
 
 def _write(pairs: list[tuple[Tensor, Tensor]]) -> None:

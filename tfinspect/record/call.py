@@ -19,14 +19,33 @@ class Writer:
     callback: str | None = None
     """The class of the Keras callback that it ran in."""
     site: Site | None = None
+    passes_on: bool = False
+    """Whether it took what a faulty step had left non-finite, as an average of weights does."""
+
+
+@dataclass(frozen=True, slots=True)
+class Interruption:
+    """Steps among which one went wrong. The user interrupted the search for it."""
+
+    first: int
+    last: int
+    ruined: tuple[str, ...]
+    """The weights and optimizer variables that were non-finite after them."""
+    nan: bool
+    """Whether they gave a NaN, and not only infinities."""
 
 
 @dataclass(eq=False, repr=False)
 class Call:
-    """Grows while the call runs. Only its `Recording` writes to it."""
+    """What is known of one call: its model, how far it got, and what was done to it.
+
+    It is filled in while the call runs. A saved run holds these fields, so a new one needs a
+    default.
+    """
 
     kind: CallKind
     model: str
+    """The model's name, made unique within the run: `net`, `net (2)`, `net (trial 03)`."""
     mode: Literal["graph", "xla", "eager"] = "graph"
     validation: bool = False
     """An `evaluate` that a fit makes at the end of its epochs."""
@@ -60,6 +79,15 @@ class Call:
     """What left variables non-finite at the call's end, though no step did."""
     restored: int | None = None
     """The step from before which the weights were last put back."""
+    changed_by: str | None = None
+    """What has changed the weights since then: a callback's class, or `later code`."""
+    loss_scale_reset: float | None = None
+    """The value to which a collapsed loss scale was set back when the fit was stopped."""
+    interrupted: Interruption | None = None
+    unchecked: bool = False
+    """Whether steps have run since the last check of all that the call leaves behind."""
+    name: str = ""
+    """The model's name as Keras has it, which other models may share."""
     raised: str | None = None
     """The name of the exception that ended the call."""
     folded_calls: int = 0

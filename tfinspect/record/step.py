@@ -151,7 +151,10 @@ class Source(Protocol):
     def can_restore(self, step: Step) -> bool: ...
 
     def has_trained_since(self, step: Step) -> bool:
-        """Whether the model has changed since the step's call ended."""
+        """Whether restoring the step would throw away sound weights that came after it."""
+
+    def are_weights_ruined(self, step: Step) -> bool:
+        """Whether the step's model now has non-finite weights or optimizer state."""
 
     def restore(self, step: Step) -> None:
         """Put back the weights and optimizer state from before the step."""

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 from tfinspect import progress
 from tfinspect.execute import batch
+from tfinspect.execute.variables import Weights
 from tfinspect.private import tf_private
 from tfinspect.record import Array, Call, Dump, NotKeptError, Start, Step, Trace
 from tfinspect.record.scan import OnProgress
@@ -47,7 +48,8 @@ class Store:
     def __init__(self, memory: int, calls: Sequence[Call], open_calls: Sequence[OpenCall]) -> None:
         self.memory, self.calls, self.shelf = memory, calls, Shelf(memory)
         self._open = open_calls
-        self._fingerprints: dict[Call, object] = {}
+        self._restored: dict[Call, tuple[Weights, object]] = {}
+        """For each call whose weights are still as they were put back, their fingerprint."""
         self._rescans: WeakKeyDictionary[Call, Rescan] = WeakKeyDictionary()
         self._replaying = threading.RLock()
 
@@ -62,6 +64,14 @@ class Store:
     def refresh(self) -> None:
         for call in tuple(self._open):
             call.refresh()
+        if not any(call.running for call in tuple(self._open)):
+            self._notice_changed_weights()
+
+    def _notice_changed_weights(self) -> None:
+        for call, (weights, fingerprint) in list(self._restored.items()):
+            if weights.exist and weights.fingerprint() != fingerprint:
+                call.changed_by = call.changed_by or "later code"
+                self._restored.pop(call, None)
 
     def resume(self) -> None:
         for call in tuple(self._open):
@@ -125,13 +135,19 @@ class Store:
         return kept is not None and kept.weights.exist
 
     def has_trained_since(self, step: Step) -> bool:
-        then = self._fingerprints.get(step.owner)
-        return then is not None and then != self._find(step).weights.fingerprint()
+        with self._replaying:
+            kept = self._find(step)
+            return kept.weights.have_trained_since(kept.snapshot.before_step)
+
+    def are_weights_ruined(self, step: Step) -> bool:
+        weights = self._find(step).weights
+        return not weights.are_sound(weights.read())
 
     def note_weights(self, call: Call) -> None:
-        """Remember how a faulty call has left its model."""
-        if call.last_good and (own := self.shelf.of(call)):
-            self._fingerprints[call] = own[-1].weights.fingerprint()
+        """Remember the restored weights as they are now, to notice when they change."""
+        if call in self._restored:
+            weights = self._restored[call][0]
+            self._restored[call] = weights, weights.fingerprint()
 
     def restore(self, step: Step) -> None:
         if any(call.running for call in tuple(self._open)):
@@ -149,8 +165,10 @@ class Store:
         with self._replaying:
             kept = self._find(step)
             kept.weights.write(kept.snapshot.before_step)
-        step.owner.restored = step.number if kept.weights.are_sound(kept.weights.read()) else None
-        self.note_weights(step.owner)
+        call, weights = step.owner, kept.weights
+        call.restored = step.number if weights.are_sound(weights.read()) else None
+        call.changed_by = None
+        self._restored[call] = weights, weights.fingerprint()
 
     def retire(self) -> None:
         if not self.active:

@@ -68,6 +68,9 @@ class SavedSource:
     def has_trained_since(self, step: Step) -> bool:
         return False
 
+    def are_weights_ruined(self, step: Step) -> bool:
+        return False
+
     def retire(self) -> None:
         """Nothing here could be recomputed, so nothing is given back."""
 
