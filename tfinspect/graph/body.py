@@ -12,6 +12,7 @@ import tensorflow as tf
 from tfinspect.private import tf_private
 from tfinspect.private.tf_private import FunctionDef, NodeDef
 from tfinspect.record import Phase, Site
+from tfinspect.record.ops import OpFacts, facts_of
 
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 LOOPS = frozenset({"While", "StatelessWhile"})
@@ -76,6 +77,10 @@ class Op:
     proto: NodeDef | None = None
     peers: tuple[str, ...] = ()
     """For an all-reduce, what each replica of this process puts in."""
+
+    @property
+    def facts(self) -> OpFacts:
+        return facts_of(self.type)
 
     @property
     def functions(self) -> list[str]:

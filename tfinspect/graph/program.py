@@ -21,7 +21,6 @@ from tfinspect.graph.body import (
 from tfinspect.graph.phases import settle_phases
 from tfinspect.private import tf_private
 from tfinspect.record import CallKind, Node, Phase, Role
-from tfinspect.record.ops import facts_of
 
 READS = frozenset(
     {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp"}
@@ -73,7 +72,7 @@ class Place:
     def can_be_tapped(self) -> bool:
         """Whether its results can leave the step as extra outputs. A handle never does,
         nor a reserve output."""
-        has_reserves = facts_of(self.op.type).reserves_from is not None
+        has_reserves = self.op.facts.unwritten is not None
         return self.direct and _RESOURCE not in self.op.dtypes and not has_reserves
 
     @property

@@ -13,17 +13,12 @@ from tfinspect.graph.program import Program
 from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Tensor
 from tfinspect.record import IndexFault, Node, Summary, summarise
-from tfinspect.record.ops import facts_of
 from tfinspect.replay import cells, decisions, indices, lineage, lists, rows, shares
 from tfinspect.replay.heap import Heap
 from tfinspect.replay.recorder import Draft, Recorder
 from tfinspect.replay.value import Decision, Rows, Slot, Value
 
-_SHAPE_ONLY = frozenset(
-    {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike", "VariableShape"}
-)
 _PLUMBING = re.compile(r"(^|/)Identity(_\d+)?$")
-_SAME_VALUES = frozenset({"Identity", "Reshape", "ExpandDims", "Squeeze", "StopGradient"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,17 +91,17 @@ class Observer:
         drawn: bool = False,
         variable: str | None = None,
     ) -> list[Value]:
-        data = drawn or (op.type not in _SHAPE_ONLY and any(value.data for value in inputs))
+        data = drawn or (not op.facts.shape_only and any(value.data for value in inputs))
         # What comes out of an optional that came with the batch, or from an iterator, is input.
-        is_input = "IteratorGetNext" in op.type or (
+        is_input = op.facts.takes_batch or (
             bool(inputs) and op.type == "OptionalGetValue" and _is_unopened(inputs[0])
         )
-        values, reserves_from = [], facts_of(op.type).reserves_from or len(tensors)
+        values, unwritten = [], op.facts.unwritten
         for slot, tensor in enumerate(tensors):
             # A handle that an op makes may name one of the user's resources, so it is dropped.
             value = Value(None if tensor.dtype == tf.resource else tensor, data=data)
             values.append(value)
-            if tensor.dtype == tf.resource or slot >= reserves_from:
+            if tensor.dtype == tf.resource or (unwritten and unwritten(slot, op.attrs)):
                 continue
             shape = tf_private.shape_of(tensor)
             if tensor.dtype == tf.variant:
@@ -133,7 +128,7 @@ class Observer:
         """An op that reads a container hands on its entry as an identity would."""
         if entry is not None:
             if not entry.serials:
-                return  # It is a reserve output.
+                return  # It is raw memory, such as a reserve output.
             entry.summary, value.rows = summarise(tf_private.view(value.tensor)), entry.rows
         node, inputs = self._node(op, frame, value.data), [entry] if entry else []
         self._dump(replace(op, type="Identity"), node, value, inputs, slot, frame)
@@ -194,7 +189,7 @@ class Observer:
     ) -> Value:
         recorder, array = self._recorder, tf_private.view(value.tensor)
         value.serials, value.shape = (recorder.serial,), array.shape
-        unchanged = op.type in _SAME_VALUES or op.type == "ReadVariableOp"
+        unchanged = op.facts.same_values
         if value.summary is None:
             value.summary = (unchanged and inputs and inputs[0].summary) or summarise(array)
         if inputs and value.data:
@@ -208,7 +203,7 @@ class Observer:
                 source = source or ("adapted" if op.label.adapted else None)
                 value.taint = lineage.trace_back(output, recorder.births, source)
         # A gradient depends on a decision only if the loss does, and that is noted here.
-        may_be_decided = node.phase != "backward" and op.type not in _SHAPE_ONLY
+        may_be_decided = node.phase != "backward" and not op.facts.shape_only
         if may_be_decided and any(read.taint or read.decided for read in inputs):
             value.decided = decisions.marks(output, recorder.births, node.phase)
             if node.site is not None:  # A `where` inside a stock layer is not the user's mask.
