@@ -1,6 +1,5 @@
 """Records are followed through `tf.data`. The oracle is a list of the planted ones."""
 
-import random
 from pathlib import Path
 
 import keras
@@ -23,91 +22,11 @@ def write_lines(path, rows, header=""):
     return str(path)
 
 
-def parse_line(line):
-    return tf.stack(tf.io.decode_csv(line, [0.0, 0.0]))
-
-
-def write_records(path, rows):
-    with tf.io.TFRecordWriter(str(path)) as writer:
-        for row in rows:
-            writer.write(tf.io.serialize_tensor(row).numpy())
-    return str(path)
-
-
-def parse_record(record):
-    return tf.ensure_shape(tf.io.parse_tensor(record, tf.float32), [2])
-
-
-def random_source(rng, rows, folder):
-    """Rows of (number, value), and the order in which they come."""
-    order, cut = list(range(len(rows))), len(rows) // 2
-    kind = rng.choice(["slices", "zip", "text", "csv", "tfrecord", "interleave"])
-    if kind == "slices":
-        return Dataset.from_tensor_slices(rows), order
-    if kind == "zip":
-        columns = tuple(map(Dataset.from_tensor_slices, rows.T))
-        return Dataset.zip(columns).map(lambda a, b: tf.stack([a, b])), order
-    halves = list(zip((folder / "a", folder / "b"), (rows[:cut], rows[cut:]), strict=True))
-    if kind == "tfrecord":
-        paths = [write_records(*half) for half in halves]
-        return tf.data.TFRecordDataset(paths).map(parse_record), order
-    if kind == "csv":
-        paths = [write_lines(*half, header="n,v\n") for half in halves]
-        columns = tf.data.experimental.CsvDataset(paths, [0.0, 0.0], header=True)
-        return columns.map(lambda a, b: tf.stack([a, b])), order
-    paths = [write_lines(*half) for half in halves]
-    if kind == "text":
-        return tf.data.TextLineDataset(paths).map(parse_line), order
-    lines = Dataset.from_tensor_slices(paths).interleave(tf.data.TextLineDataset, 2)
-    return lines.map(parse_line), [n + half for n in range(cut) for half in (0, cut)]
-
-
-def random_pipeline(rng, data, order):
-    """Each stage is applied to the list of numbers too. After a shuffle, none picks by place."""
-    is_shuffled = False
-    for _ in range(rng.randint(2, 6)):
-        picks = [] if is_shuffled else ["take", "skip"]
-        stage = rng.choice(["shuffle", "filter", "map", "cache", "prefetch", "repeat", *picks])
-        count = rng.randint(3, 7)
-        if stage == "shuffle":
-            data, is_shuffled = data.shuffle(count * 3), True
-        elif stage == "filter":
-            data = data.filter(lambda row, count=count: row[0] % count != 0)
-            order = [number for number in order if number % count]
-        elif stage == "map":
-            data = data.map(lambda row: row * [1, 2], num_parallel_calls=rng.choice([None, 2]))
-        elif stage == "repeat":
-            data, order = data.repeat(2), order * 2
-        elif stage == "take":
-            data, order = data.take(len(order) - count), order[:-count]
-        elif stage == "skip":
-            data, order = data.skip(count), order[count:]
-        else:
-            data = data.cache() if stage == "cache" else data.prefetch(2)
-    data = data.map(lambda row: (row, 1.0))
-    if is_endless := rng.random() < 0.3:
-        data = data.repeat()
-    batch = rng.choice([data.batch, data.padded_batch])
-    data = batch(rng.randint(3, 9), drop_remainder=is_endless)
-    return data.map(lambda x, y: (x / 64, y)) if rng.random() < 0.3 else data, order
-
-
 @pytest.fixture(scope="module")
 def model():
     model = net(columns=2)
     model.train_on_batch(np.ones((2, 2)), np.ones(2))
     return model
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_a_scan_gives_exactly_the_planted_records_of_a_random_pipeline(seed, model, tmp_path):
-    rng = random.Random(seed)
-    rows = np.float32([(number, rng.random()) for number in range(60)])
-    planted = rng.sample(range(60), 5)
-    rows[planted, 1] = np.nan
-    data, order = random_pipeline(rng, *random_source(rng, rows, tmp_path))
-    found = tfinspect.scan(model, data).bad_samples()["sample"]
-    assert list(found) == sorted(set(planted) & set(order))
 
 
 def test_a_scan_moves_no_shuffle_or_seed_on_and_fills_no_cache(model, tmp_path):

@@ -63,7 +63,11 @@ class Case:
         if evidence and evidence.part == name and evidence.value == self.value:
             is_one = self.is_unchanged or len(evidence.columns or ()) == 1
             return words.in_columns(evidence) if is_one else name
-        return "the record" if name == "record" else name
+        if name != "record":
+            return name
+        within = self.source.node_name.partition("/")[2]
+        is_argument = within and self.source.op_type == "Placeholder"
+        return f"the record's {within}" if is_argument else "the record"
 
     def batch_part(self, name: str) -> Dump | None:
         """The tensor of the batch with this name, such as `y`."""

@@ -24,7 +24,7 @@ from tfinspect.replay.step import Feed, Named
 from tfinspect.replay.value import Rows
 
 RECORD = "record"
-"""What the tensors that go into the first map are called."""
+"""What goes into the first map is called so, and its parts `record/x`, `record/y` and the like."""
 _PARSERS = ("Decode", "Parse", "StringToNumber", "ReadFile", "RaggedTensorFromVariant")
 
 
@@ -54,8 +54,16 @@ class Maps(Executable):
             else:
                 self._captured.append(None if tensor.dtype == tf.resource else tensor)
 
-    def snapshot(self, element: Any, spec: Any, is_batch: bool) -> Snapshot:
-        leaves = batch.leaves({RECORD: element})
+    def snapshot(
+        self, element: Any, spec: Any, names: Sequence[str] | None, is_batch: bool
+    ) -> Snapshot:
+        """`names` has a name for each part of the element, if that is a tuple."""
+        if names is None:
+            leaves = batch.leaves({f"{RECORD}/x" if isinstance(element, dict) else RECORD: element})
+        else:
+            leaves = batch.leaves(
+                {f"{RECORD}/{n}": p for n, p in zip(names, element, strict=False)}
+            )
         size = batch.row_count({RECORD: element}) if is_batch else None
         rows = [
             Rows(0, size) if size and leaf.value.shape[:1] == [size] else None for leaf in leaves

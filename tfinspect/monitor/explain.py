@@ -30,11 +30,11 @@ def explained(
     # Samples are checked by a rerun, and the values make way for its copy of the variables.
     kept.thin_values(max(room - kept.size, room // 8))
     parts, (_, epoch, first_row, _) = moment.job.batch().parts, moment.position
-    if data is None or not search.can_search(data.parts["x"]):
+    if data is None or not search.is_needed(data):
         _add_evidence(kept, parts, data, first_row)
         return kept, 0.0
     # With `steps_per_epoch`, a later epoch goes on from where the last one ended.
-    looking = Search(data.parts["x"], parts, first_row if epoch in (None, 1) else None, seconds)
+    looking = Search(data, parts, first_row if epoch in (None, 1) else None, seconds)
     _add_evidence(kept, parts, replace(data, finder=looking.evidence), first_row)
     return guard.optional(partial(_into_pipeline, kept, parts, looking, room), kept), looking.spent
 
@@ -75,7 +75,7 @@ def _into_pipeline(kept: Kept, parts: dict[str, Any], looking: Search, room: int
         return with_origin(kept, looking.doubt(), room)
     origins = Origins()
     each = [
-        origins.of(lot.feeds(own), lot.is_complete, tensor[row], own)
+        origins.of(lot.feeds(own), lot.is_complete, tensor[row])
         for row, (lot, own) in zip(rows, places, strict=True)
     ]
     keys = [origin.place if isinstance(origin, Origin) else origin for origin in each]
@@ -113,7 +113,7 @@ def with_origin(kept: Kept, origin: Origin | Unknown | None, room: int) -> Kept:
     if len(trace.births) != added + len(plain.births):
         return kept  # A fresh draw has changed what the step does.
 
-    named = Evidence(seen.samples, sources=seen.sources, given=seen.given)
+    named = Evidence(seen.samples, sources=seen.sources, given=seen.given, untraced=seen.untraced)
     births = [  # Bad statistics spoil every record, so they name none.
         birth if birth.source == "variable" else replace(birth, rows=known.rows, evidence=named)
         for birth in trace.births[:added]
@@ -125,7 +125,9 @@ def with_origin(kept: Kept, origin: Origin | Unknown | None, room: int) -> Kept:
     strays = zip(trace.index_faults[::-1], plain.index_faults[::-1], strict=False)
     faults = tuple(replace(fault, evidence=old.evidence) for fault, old in strays)[::-1]
     dumps = (*map(_as_input, trace.dumps[: origin.dump_count]), *trace.dumps[origin.dump_count :])
-    longer.amend(replace(trace, dumps=dumps, births=tuple(births), index_faults=faults), kept.birth)
+    notes = (*trace.notes, origin.note) if origin.note else trace.notes
+    joined = replace(trace, dumps=dumps, births=tuple(births), index_faults=faults, notes=notes)
+    longer.amend(joined, kept.birth)
     return longer
 
 

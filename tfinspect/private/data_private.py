@@ -1,6 +1,8 @@
 """Every private name of `tf.data` and of Keras's data adapters that tfinspect relies on."""
 
+import copy
 import inspect
+import os
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -8,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 
@@ -40,12 +43,33 @@ def as_fit_converts(x: Any, y: Any, sample_weight: Any) -> Any:
     return keras.tree.lists_to_tuples(keras.tree.map_structure(convert, packed))
 
 
+def unshuffled_images(dataset: Any) -> Any:
+    """If it is an iterator of `ImageDataGenerator`, a copy that gives its images in their order.
+
+    Reading the iterator itself would move its seed on, and write to its `save_to_dir`.
+    """
+    if not all(hasattr(dataset, name) for name in ("index_array", "total_batches_seen", "n")):
+        return None
+    own = copy.copy(dataset)
+    own.index_array, own.save_to_dir = np.arange(dataset.n), None
+    return own
+
+
+def holds_a_split(images: Any) -> bool:
+    """Whether an iterator of `ImageDataGenerator` may have been given only a part of the array."""
+    return bool(getattr(getattr(images, "image_data_generator", None), "_validation_split", 0))
+
+
+READERS = ("text", "tfrecord", "fixed", "csv")
+"""The kinds of the stages that read records from files."""
+_SERIALISED_ELEMENTS_MOST = 1 << 22
 _KINDS = {
     "_TensorSliceDataset": "slices",
     "_TensorDataset": "constant",
     "_RangeDataset": "range",
     **dict.fromkeys(("_TextLineDataset", "TextLineDatasetV2"), "text"),
     **dict.fromkeys(("_TFRecordDataset", "TFRecordDatasetV2"), "tfrecord"),
+    **dict.fromkeys(("_FixedLengthRecordDataset", "FixedLengthRecordDatasetV2"), "fixed"),
     "CsvDatasetV2": "csv",
     **dict.fromkeys(("_MapDataset", "_ParallelMapDataset"), "map"),
     **dict.fromkeys(("_BatchDataset", "_ParallelBatchDataset"), "batch"),
@@ -65,7 +89,7 @@ def _tensorflow(name: str) -> Any:
 
 
 class Function:
-    """What a stage such as `map` or `filter` calls for each element."""
+    """The traced function that a stage such as `map` or `filter` calls for each element."""
 
     def __init__(self, wrapper: Any) -> None:
         self.concrete, self.python = wrapper.function, wrapper._func
@@ -73,23 +97,24 @@ class Function:
 
     @cached_property
     def op_types(self) -> frozenset[str]:
-        """Those of the functions that it calls are among them."""
+        """The types of all its ops, with those of the functions that it calls."""
         return frozenset(node.op for node in self.nodes)
 
     @cached_property
     def nodes(self) -> list[Any]:
+        """The `NodeDef` of each of those ops."""
         graph = self.concrete.graph.as_graph_def()
         return [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
 
     def call(self, element: Any, captured: Sequence[Any]) -> Any:
-        """With these in the place of the tensors that it captured. None of its Python runs."""
+        """Call the trace, with `captured` for the tensors that it captured. No Python runs."""
         structure = _tensorflow("data.util.structure")
         flat = structure.to_tensor_list(self.takes, element)
         results = self.concrete._call_flat(flat, list(captured))
         return structure.from_tensor_list(self.gives, tf.nest.flatten(results))
 
     def call_python(self, element: Any) -> Any:
-        """Trace its Python again, as the stage did."""
+        """Call its Python function under AutoGraph, as the stage did when it traced it."""
         contexts = _tensorflow("autograph.core.ag_ctx")
         switched_on = contexts.ControlStatusCtx(contexts.Status.ENABLED)
         converted = tf.__internal__.autograph.tf_convert(self.python, switched_on)
@@ -115,23 +140,32 @@ class Stage:
 
     @cached_property
     def inputs(self) -> list["Stage"]:
-        is_source = self.kind in ("generator", "text", "tfrecord")
-        return [] if is_source else [Stage(dataset) for dataset in self.dataset._inputs()]
+        """The stages that it reads from."""
+        if self.kind in ("generator", *READERS):
+            return []
+        stages = [Stage(dataset) for dataset in self.dataset._inputs()]
+        if self.kind == "unbatch" and stages[0].kind == "restructure":
+            return (
+                stages[0].inputs[0].inputs
+            )  # It flattens its elements first, in a map of its own.
+        return stages
 
     @cached_property
-    def function(self) -> Function:
-        return Function(getattr(self.dataset, "_predicate", None) or self.dataset._map_func)
+    def functions(self) -> list[Function]:
+        """All that the stage calls. `group_by_window` has three, and most stages none."""
+        return [Function(wrapper) for wrapper in self.dataset._functions()]
 
     @property
-    def has_function(self) -> bool:
-        return hasattr(self.dataset, "_predicate") or hasattr(self.dataset, "_map_func")
+    def function(self) -> Function:
+        """The one function of a `map`, a `filter`, an `interleave` or the like."""
+        return self.functions[0]
 
-    def setting(self, name: str, otherwise: Any = None) -> Any:
-        """An argument of the stage as it keeps it, mostly as a tensor."""
-        return getattr(self.dataset, f"_{name}", otherwise)
+    def setting(self, name: str) -> Any:
+        """An argument that the stage was made with, mostly as a tensor. `None` if it has none."""
+        return getattr(self.dataset, f"_{name}", None)
 
     def number(self, name: str) -> Any:
-        """The same as a plain value. `None` if only running a graph would give it."""
+        """Such an argument as a plain value. `None` also if only a running graph would know it."""
         return tf.get_static_value(self.setting(name))
 
     @property
@@ -139,6 +173,49 @@ class Stage:
         """The names of a reader's files, as one tensor."""
         given = self.dataset._filenames
         return tf.reshape(given if tf.is_tensor(given) else given._tensors[0], [-1])
+
+    @property
+    def reads_in_order(self) -> bool:
+        """Whether a reader of files finishes each before it begins the next."""
+        if not hasattr(self.dataset, "_impl") or self.paths.shape[0] == 1:
+            return True
+        return Stage(self.dataset._impl).kind == "flat_map"
+
+    @cached_property
+    def is_sloppy(self) -> bool:
+        """Whether it runs in parallel and may have been told `deterministic=False`."""
+        if self.setting("deterministic") is not None:
+            return bool(self.setting("deterministic") == "false")
+        if self.kind != "interleave" or self.setting("num_parallel_calls") is None:
+            return False
+        # `interleave` keeps that argument only in its op, which only the pipeline's graph shows.
+        if not tf.executing_eagerly() or self._held_elements() > _SERIALISED_ELEMENTS_MOST:
+            return True
+        try:
+            nodes = graph_of(self.dataset).node
+        except tf.errors.OpError:
+            return True
+        return any(n.attr["deterministic"].s == b"false" for n in nodes if "Interleave" in n.op)
+
+    def _held_elements(self) -> int:
+        """How many numbers and strings the pipeline holds in memory, up to this stage."""
+        captured = (t for function in self.functions for t in function.concrete.captured_inputs)
+        own = sum(
+            t.shape.num_elements() or 0 for t in (*(self.setting("tensors") or ()), *captured)
+        )
+        return int(own + sum(stage._held_elements() for stage in self.inputs))
+
+    @property
+    def stored_copy(self) -> str | None:
+        """The path of a `cache` or a `snapshot` that has been written, if the stage is one."""
+        if self.kind == "cache" and (path := self.number("filename")):
+            pattern = "{}.index"
+        elif self.kind == "snapshot":
+            path, pattern = self.setting("path"), "{}/*/snapshot.metadata"
+        else:
+            return None
+        path = os.fsdecode(np.asarray(path).item())
+        return path if tf.io.gfile.glob(pattern.format(path)) else None
 
     @property
     def generator(self) -> Any:
@@ -156,7 +233,7 @@ class Stage:
 
 
 def shuffled_like(dataset: tf.data.Dataset, shuffle: Stage) -> tf.data.Dataset:
-    """In the order of a shuffle that is the same in every epoch. It draws no new seed."""
+    """The dataset in the order of a shuffle that is the same in every epoch. No seed is drawn."""
     variant = tf.raw_ops.ShuffleDatasetV3(
         input_dataset=dataset._variant_tensor,
         **{name: shuffle.setting(name) for name in ("buffer_size", "seed", "seed2")},
@@ -168,6 +245,7 @@ def shuffled_like(dataset: tf.data.Dataset, shuffle: Stage) -> tf.data.Dataset:
 
 
 def graph_of(dataset: tf.data.Dataset) -> Any:
+    """The whole pipeline as a `GraphDef`."""
     policy = tf.data.experimental.ExternalStatePolicy.IGNORE
     serialised = dataset._as_serialized_graph(external_state_policy=policy)
     return tf.compat.v1.GraphDef.FromString(serialised.numpy())

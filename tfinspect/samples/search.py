@@ -1,60 +1,77 @@
-"""Find the rows of a faulty batch again in the pipeline or PyDataset of an ordinary call."""
+"""Find the rows of a faulty batch again in the data of an ordinary call, by reading it anew.
+
+This is for data that cannot be indexed by row: a pipeline, a `PyDataset`, sparse or ragged arrays.
+"""
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
+import keras
 import tensorflow as tf
 
 from tfinspect.execute import batch
 from tfinspect.private import keras_private
 from tfinspect.private.data_private import Stage
-from tfinspect.record import Array, Evidence, as_real, is_numeric
-from tfinspect.samples import readers
+from tfinspect.record import Evidence
+from tfinspect.samples import readback, readers
 from tfinspect.samples.lots import Lot, Reader, evidence_of
 from tfinspect.samples.origins import Unknown
 from tfinspect.samples.pipeline import facts
 from tfinspect.samples.pipeline.reader import Pipeline
+from tfinspect.samples.tables import Data
 
 _USE_SCAN = "tfinspect.scan(model, data) lists every bad sample."
-_GLANCE = 16
+_ARRAY_BATCH_SIZE = 256
 
 
-def can_search(x: Any) -> bool:
-    return isinstance(x, (tf.data.Dataset, *keras_private.classes().py_dataset))
+def is_needed(data: Data) -> bool:
+    """Whether the rows of this data can be found only by a `Search`."""
+    if isinstance(data.parts["x"], (tf.data.Dataset, *keras_private.classes().py_dataset)):
+        return True
+    return any(
+        isinstance(leaf, tf.SparseTensor | tf.RaggedTensor) or hasattr(leaf, "tocsr")
+        for leaf in keras.tree.flatten(data.parts)
+    )
 
 
 class Search:
-    """Rows are matched by content, since the data was shuffled out of sight."""
+    """Looks for the records that give some rows of one batch, and remembers what it has found.
+
+    The data was shuffled out of sight, so a record is known by its content: it must read back as
+    the row. A random map gives other content each time. Then a record is taken only if the order
+    is certain, it comes at the row's place, and all that is not random reads back.
+    """
 
     def __init__(
-        self, x: Any, parts: dict[str, Any], first_row: int | None, seconds: float
+        self, data: Data, parts: dict[str, Any], first_row: int | None, seconds: float
     ) -> None:
-        """`first_row` is where the batch begins if nothing was shuffled, where that is known."""
-        self._x, self._first_row, self._seconds = x, first_row, seconds
-        self._arrays = _arrays(parts)
+        """`parts` is the batch. `first_row` is how many rows the call took before it, if known."""
+        self._data, self._parts, self._first_row, self._seconds = data, parts, first_row, seconds
+        self._rows = readback.Rows(parts)
+        self._stage = Stage(x) if isinstance(x := data.parts["x"], tf.data.Dataset) else None
         self._found: dict[int, tuple[Lot, int]] = {}
         self._failure: str | None = None
-        self._notes: list[str] = []
         self.spent = 0.0
+        """How many seconds it has taken so far."""
 
     def evidence(self, rows: Sequence[int]) -> Evidence:
+        """The names of the records in these rows, or why they are not known."""
         if (places := self.places(rows)) is None:
             return Evidence(untraced=f"{self._failure} {_USE_SCAN}")
-        return replace(evidence_of(places), untraced=" ".join(self._notes) or None)
+        doubts = dict.fromkeys(lot.name(row).doubt for lot, row in places)
+        return replace(evidence_of(places), untraced=" ".join(filter(None, doubts)) or None)
 
     def doubt(self) -> Unknown | None:
-        """For a value whose record was not found: whether the pipeline can have made it."""
-        functions = facts.functions(Stage(self._x)) if isinstance(self._x, tf.data.Dataset) else []
-        if not any(map(facts.can_make_nan, functions)):
+        """For a NaN whose record was not found: `None` if no stage can have computed it."""
+        if self._stage is None or not facts.can_make_nan(self._stage):
             return None
         return Unknown(f"{self._failure or 'Its record is not known.'} {_USE_SCAN}")
 
     def places(self, rows: Sequence[int]) -> list[tuple[Lot, int]] | None:
-        """For each of these rows, a lot and the same row in it."""
+        """For each of these rows, a lot and the same row in it. `None` unless all are found."""
         missing = [row for row in rows if row not in self._found]
         if missing and self._failure is None:
             began = time.perf_counter()
@@ -67,93 +84,67 @@ class Search:
         return [self._found[row] for row in rows] if self._found.keys() >= set(rows) else None
 
     def _look_for(self, rows: list[int], deadline: float) -> str | None:
-        """Gives why some were not found."""
-        reader: Reader
-        is_ordered = is_random = False
-        padding: list[Any] = []
-        if isinstance(self._x, tf.data.Dataset):
-            stage = Stage(self._x)
-            functions = facts.functions(stage)
-            if any("GeneratorDataset" in function.op_types for function in functions):
-                return "The sample is not known, as a generator cannot be read twice."
-            is_ordered = self._first_row is not None and facts.keeps_order(stage)
-            is_random, padding = any(map(facts.may_differ, functions)), facts.padding(stage)
-            reader = Pipeline(self._x)
-            self._notes = [note for note in reader.notes if " trace" in note]
-        else:
-            reader = readers.Batches(self._x)
-        start = 0
-        with contextlib.closing(reader.lots()) as lots:
-            for lot in lots:
-                arrays = _arrays(batch.keras_parts(lot.data))
-                for row in [row for row in rows if row not in self._found]:
-                    at = (self._first_row or 0) + row - start
-                    if is_ordered and not 0 <= at < lot.size:
-                        continue
-                    same = self._rows_like(row, arrays, lot.size, padding)
-                    same = [at] if is_ordered and (is_random or at in same) else same
-                    taken = [own for other, own in self._found.values() if other is lot]
-                    for own in [own for own in same if own not in taken and lot.is_named(own)][:1]:
-                        self._found[row] = lot, own
-                start += lot.size
-                if self._found.keys() >= set(rows):
-                    return None
-                if time.perf_counter() > deadline:
-                    return (
-                        f"The sample is not among the {start:,} records read in the time allowed."
-                    )
-        if is_ordered:  # The call has gone round a `repeat`.
-            self._first_row = None
-            return self._look_for(rows, deadline)
-        if is_random or isinstance(reader, readers.Batches):
+        """Read the data until these rows are found. Gives the reason if some are not."""
+        stage, reader = self._stage, self._reader()
+        if reader is None:
+            return "The sample is not known, as a generator cannot be read twice."
+        padding = facts.padding(stage) if stage else []
+        random = readback.random_paths(self._parts, facts.random_tensors(stage)) if stage else set()
+        # A first pass looks only at each row's own place, so that of equal rows the right one is
+        # named. It finds nothing once the call has gone round a `repeat`.
+        is_ordered = stage is not None and self._first_row is not None and facts.keeps_order(stage)
+        for first_row in (self._first_row, None) if is_ordered else (None,):
+            start = 0
+            with contextlib.closing(reader.lots()) as lots:
+                for lot in lots:
+                    shift = None if first_row is None else first_row - start
+                    self._look_in(lot, rows, shift, padding, random)
+                    start += lot.size
+                    if self._found.keys() >= set(rows):
+                        return None
+                    if time.perf_counter() > deadline:
+                        return (
+                            f"The sample is not among the {start:,} records read in the time "
+                            "allowed."
+                        )
+                    if first_row is not None and start > first_row + max(rows):
+                        break
+        if random or isinstance(reader, readers.Batches):
             return "No record gave this row again, as happens with random augmentation."
         return "No record gave this row again, so it may depend on the others in its batch."
 
-    def _rows_like(
-        self, row: int, arrays: dict[Any, Array], size: int, padding: Sequence[Any]
-    ) -> list[int]:
-        shared = [path for path in arrays if path in self._arrays and len(arrays[path]) == size]
-        candidates = np.arange(size if shared else 0)
-        for path in sorted(shared, key=lambda path: arrays[path].size):
-            if candidates.size:
-                wanted = np.asarray(self._arrays[path][row])
-                candidates = _matching(arrays[path], candidates, wanted, padding)
-        return list(map(int, candidates))
+    def _reader(self) -> Reader | None:
+        """`None` for a pipeline that reads from a generator."""
+        x = self._data.parts["x"]
+        if self._stage is not None:
+            return None if facts.has_op(self._stage, "GeneratorDataset") else Pipeline(x)
+        if isinstance(x, keras_private.classes().py_dataset):
+            return readers.Batches(x)
+        return readers.Arrays(self._data, _ARRAY_BATCH_SIZE)
 
-
-def _arrays(parts: dict[str, Any]) -> dict[Any, Array]:
-    found = {}
-    for leaf in batch.leaves(parts):
-        value = leaf.value.to_tensor() if isinstance(leaf.value, tf.RaggedTensor) else leaf.value
-        if isinstance(array := batch.as_arrays(value), np.ndarray) and array.ndim:
-            found[leaf.path] = array
-    return found
-
-
-def _matching(array: Array, rows: Array, wanted: Array, padding: Sequence[Any]) -> Array:
-    """Those of the rows that equal `wanted`. Either may have more padding than the other."""
-    if array.ndim != wanted.ndim + 1:
-        return rows[:0]
-    shared = tuple(slice(min(pair)) for pair in zip(array.shape[1:], wanted.shape, strict=True))
-    cells, own = array[(slice(None), *shared)].reshape(len(array), -1), wanted[shared]
-    own = np.ravel(own)
-    for stride in max(own.size // _GLANCE, 1), 1:
-        rows = rows[_equal(cells[:, ::stride][rows], own[::stride]).all(axis=1)]
-    if array.shape[1:] == wanted.shape:
-        return rows
-
-    def is_padding(values: Array) -> bool:
-        outside = np.ones(values.shape, bool)
-        outside[shared] = False
-        return all(value in (0, b"", *padding) for value in np.unique(values[outside]))
-
-    return (
-        rows[[is_padding(wanted) and is_padding(array[row]) for row in rows]] if rows.size else rows
-    )
-
-
-def _equal(cells: Array, wanted: Array) -> Array:
-    """A map on a whole batch may round a row differently in another place."""
-    if not is_numeric(wanted) or wanted.dtype.kind in "iub":
-        return np.asarray(cells == wanted)
-    return np.isclose(as_real(cells), as_real(wanted), rtol=1e-6, atol=0, equal_nan=True)
+    def _look_in(
+        self,
+        lot: Lot,
+        rows: Sequence[int],
+        shift: int | None,
+        padding: Sequence[Any],
+        random: set[Hashable],
+    ) -> None:
+        """Note which of the rows are in this lot. With `shift`, each can be only so far on."""
+        missing = [row for row in rows if row not in self._found]
+        if shift is not None:
+            missing = [row for row in missing if 0 <= row + shift < lot.size]
+        if not missing:
+            return
+        given = readback.Rows(batch.keras_parts(lot.data))
+        for row in missing:
+            wanted = self._rows.row(row)
+            if shift is None:
+                same = given.find(wanted, padding)
+            else:
+                is_same = readback.is_same_row(given.row(row + shift), wanted, padding, random)
+                same = [row + shift] if is_same else []
+            taken = [own for other, own in self._found.values() if other is lot]
+            if free := [own for own in same if own not in taken]:
+                self._found[row] = lot, free[0]
+                lot.name(free[0])  # Now, while the user's Python draws from streams of its own.

@@ -118,7 +118,7 @@ class Catalogue:
         feeds = lot.feeds(own)
         if lot.maps and grid:
             feeds[-1] = feeds[-1]._replace(element=grid.data)
-        origin = self._origins.of(feeds, lot.is_complete, tensor[at], own)
+        origin = self._origins.of(feeds, lot.is_complete, tensor[at])
         return None if origin is SPREAD else origin
 
     def _explained(self, sighting: Sighting, origin: Origin | Unknown | None) -> Kept:

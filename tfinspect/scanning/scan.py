@@ -58,9 +58,11 @@ def scan(model: keras.Model, data: Data, options: Options, on_progress: OnProgre
         try:
             ended = _go_through(itertools.chain([first], lots), scanner, reader.total, on_progress)
         finally:
-            found = Scan(scanner.rows, scanner.catalogue.tallies(), tuple(reader.notes))
-            sentence = ended and f"The scan was {ended} after {scanner.rows:,} samples."
-            recording.update(call, scan=found, step_count=scanner.batches, unwatched=sentence)
+            found = Scan(scanner.rows, scanner.catalogue.tallies(), (*reader.notes, *reader.doubts))
+            for sentence in reader.unread:
+                recording.note_gap(call, sentence)
+            cut_short = ended and f"The scan was {ended} after {scanner.rows:,} samples."
+            recording.update(call, scan=found, step_count=scanner.batches, unwatched=cut_short)
             recording.end(watcher, call)
     recording.finish()
     return recording.run

@@ -96,8 +96,6 @@ class Scanner:
             trial = self._run(lot, alone)
             if not self.catalogue.is_error(trial):
                 self._recording.note_gap(self._call, _NOW_AND_THEN)
-            elif not lot.is_named(row):
-                self._count_whole(number, lot, trial)
             else:
                 columns = isolate.bad_columns(bad, row, healthy, fails, self._likely)
                 self._likely = columns or self._likely

@@ -1,17 +1,24 @@
-"""What can be told of a pipeline without running it."""
+"""What can be told of a pipeline from its stages, without running it."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from tfinspect.private.data_private import Function, Stage
-from tfinspect.record.ops import facts_of
+from tfinspect.private.data_private import READERS, Function, Stage
+from tfinspect.samples import maps
 
-_PLUMBING = frozenset({"Placeholder", "Identity", "NoOp", "Const"})
-_IS_RANDOM = re.compile("(?<!Stateless)(Random|TruncatedNormal|Multinomial)|SampleDistorted|Rng")
-_REORDERS = re.compile("Shuffle|Roll|TopK")
+PICKS = ("take", "skip", "shard")
+"""The stages that choose elements by their number."""
+UNCHANGING = ("prefetch", "cache", "snapshot", "with_options", "assert_cardinality")
+"""The stages that hand on every element as it is, in order."""
+_SAME_TENSORS = (
+    *UNCHANGING,
+    *PICKS,
+    *("filter", "take_while", "ignore_errors", "repeat", "shuffle"),
+    *("batch", "padded_batch", "to_ragged", "unbatch"),
+)
+"""The stages whose elements are made of the tensors that they got, with no function applied."""
 
 
 def upstream(stage: Stage) -> Iterator[Stage]:
@@ -21,39 +28,80 @@ def upstream(stage: Stage) -> Iterator[Stage]:
         yield from upstream(earlier)
 
 
+def sources(stage: Stage) -> list[Stage]:
+    return [earlier for earlier in upstream(stage) if not earlier.inputs]
+
+
 def has(stage: Stage, *kinds: str) -> bool:
+    """Whether the stage, or one that it reads from, is of one of these kinds."""
     return any(earlier.kind in kinds for earlier in upstream(stage))
 
 
 def functions(stage: Stage) -> list[Function]:
-    return [earlier.function for earlier in upstream(stage) if earlier.has_function]
+    """The functions of the stage and of all that it reads from."""
+    return [function for earlier in upstream(stage) for function in earlier.functions]
+
+
+def has_op(stage: Stage, *beginnings: str) -> bool:
+    """Whether one of those functions holds such an op, as for a stage inside an `interleave`."""
+    return any(kind.startswith(beginnings) for one in functions(stage) for kind in one.op_types)
+
+
+def can_make_nan(stage: Stage) -> bool:
+    """Whether any stage up to this one computes floats. What a generator gives counts as stored."""
+    computing = (earlier for earlier in upstream(stage) if earlier.kind != "generator")
+    return any(maps.can_make_nan(function) for one in computing for function in one.functions)
 
 
 def is_fixed_shuffle(stage: Stage) -> bool:
-    """Whether its order is the same in every epoch, and follows from its seeds."""
-    is_seeded = stage.number("seed") or stage.number("seed2")
-    return bool(is_seeded) and stage.setting("reshuffle_each_iteration") is False
+    """Whether it is a shuffle whose order follows from its seed, and is the same in every epoch."""
+    if stage.kind != "shuffle" or stage.setting("reshuffle_each_iteration") is not False:
+        return False
+    return bool(stage.number("seed") or stage.number("seed2"))
 
 
 def is_scrambled(stage: Stage) -> bool:
-    """Whether the order of its elements in training cannot be known."""
+    """Whether a shuffle or a race of threads gives the elements in an order that is not known."""
     shuffles = (earlier for earlier in upstream(stage) if "shuffle" in earlier.kind)
-    return any(one.kind != "shuffle" or not is_fixed_shuffle(one) for one in shuffles)
+    if not all(map(is_fixed_shuffle, shuffles)) or has_op(stage, "ShuffleDataset"):
+        return True
+    return any(earlier.is_sloppy for earlier in upstream(stage))
+
+
+def is_parallel(stage: Stage) -> bool:
+    return any(one.setting("num_parallel_calls") is not None for one in upstream(stage))
+
+
+def allows_races(stage: Stage) -> bool:
+    """Whether the pipeline's options let its parallel stages give their elements in any order."""
+    return is_parallel(stage) and stage.dataset.options().deterministic is False
 
 
 def keeps_order(stage: Stage) -> bool:
-    """Whether the rebuilt pipeline surely gives its records in the order of the first epoch."""
-    draws = (earlier.function for earlier in upstream(stage) if earlier.kind == "filter")
-    inner = (kind for function in functions(stage) for kind in function.op_types)
-    return not (
-        any(
-            "shuffle" in one.kind or one.setting("deterministic") == "false"
-            for one in upstream(stage)
+    """Whether the rebuilt pipeline surely gives its rows in the order of training's first epoch."""
+
+    def keeps(one: Stage) -> bool:
+        if one.kind in ("filter", "take_while"):
+            return not maps.is_random(one.function)
+        if one.kind in PICKS:
+            return not is_endless(one)  # Otherwise it is left out, with the `repeat`.
+        others = (
+            "slices",
+            "constant",
+            "range",
+            *READERS,
+            "map",
+            "zip",
+            "flat_map",
+            "interleave",
+            "window",
         )
-        or stage.dataset.options().deterministic is False
-        or any(map(may_differ, draws))
-        or any("ShuffleDataset" in kind for kind in inner)
-    )
+        return one.kind != "shuffle" and one.kind in (*_SAME_TENSORS, *others)
+
+    has_inner_order = has_op(stage, "Shuffle", "Repeat", "ParallelInterleave", "RandomDataset")
+    if has_inner_order or is_scrambled(stage) or allows_races(stage):
+        return False
+    return all(map(keeps, upstream(stage)))
 
 
 def is_endless(stage: Stage) -> bool:
@@ -61,11 +109,11 @@ def is_endless(stage: Stage) -> bool:
         return True
     if stage.kind == "take" and (stage.number("count") or 0) >= 0:
         return False
-    if is_counter(stage):
+    if is_counter(stage) or stage.kind in ("random", "shuffle_and_repeat"):
         return True
-    if stage.kind in ("random", "shuffle_and_repeat"):
-        return True
-    return (all if stage.kind == "zip" else any)(map(is_endless, stage.inputs))
+    if stage.kind == "zip":
+        return all(map(is_endless, stage.inputs))
+    return any(map(is_endless, stage.inputs))
 
 
 def is_counter(stage: Stage) -> bool:
@@ -76,32 +124,19 @@ def is_counter(stage: Stage) -> bool:
 
 def is_constant(stage: Stage) -> bool:
     """Whether all its elements come from one `from_tensors`."""
-    return all(earlier.kind == "constant" for earlier in upstream(stage) if not earlier.inputs)
+    return all(source.kind == "constant" for source in sources(stage))
 
 
-def runs_python(function: Function) -> bool:
-    return any("PyFunc" in kind for kind in function.op_types)
-
-
-def may_differ(function: Function) -> bool:
-    """Whether two calls on one element can give different results."""
-    draws = any(_IS_RANDOM.search(kind) for kind in function.op_types)
-    return draws or runs_python(function) or "AssignVariableOp" in function.op_types
-
-
-def reorders_rows(function: Function) -> bool:
-    return any(_REORDERS.search(kind) for kind in function.op_types)
-
-
-def only_repacks(function: Function) -> bool:
-    return function.op_types <= _PLUMBING
-
-
-def can_make_nan(function: Function) -> bool:
-    """Whether it computes any float, and does not only move values about."""
-    ops = (op for op in function.concrete.graph.get_operations() if op.type not in _PLUMBING)
-    floats = (op for op in ops if any(tensor.dtype.is_floating for tensor in op.outputs))
-    return any(facts_of(op.type).flow != "move" for op in floats)
+def random_tensors(stage: Stage) -> list[bool]:
+    """For each tensor of the stage's elements, whether a random map has a part in its values."""
+    if stage.kind == "map":
+        return maps.results_reached(stage.function, random_tensors(stage.inputs[0]), by_draws=True)
+    if stage.kind == "zip":
+        return [flag for branch in stage.inputs for flag in random_tensors(branch)]
+    if stage.kind in _SAME_TENSORS:
+        return random_tensors(stage.inputs[0])
+    count = len(tf.nest.flatten(stage.dataset.element_spec))
+    return [any(map(maps.is_random, functions(stage)))] * count
 
 
 def padding(stage: Stage) -> list[Any]:

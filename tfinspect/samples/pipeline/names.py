@@ -1,10 +1,7 @@
-"""From the position that an element carries to its sample and the name that its owner knows."""
+"""Turn the positions that a row carries into the name by which the user knows its record."""
 
-import csv
 import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, cached_property
-from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -14,21 +11,27 @@ from tfinspect.private.data_private import Stage
 from tfinspect.record import Array
 from tfinspect.samples.lots import Name
 
-Namer = Callable[[int], Name]
+Positions = Mapping[str, int]
+"""By the key of each tag, a row's position in a source, or in the element that it was cut from."""
+Namer = Callable[[Positions], Name]
 
-INNER_MOST = 1 << 32
-"""Inside a `flat_map`, a position is the outer one times this, plus the inner one."""
-_COUNTED_AT_ONCE = 256
+_PAIRED = (
+    "The pipeline's zip pairs records that have different positions, so no single sample is given."
+)
 
 
-def of_slices(stage: Stage) -> Namer:
-    """A string that is the path of a file names its sample."""
-    tensors = (tensor for tensor in stage.setting("tensors") if tensor.dtype == tf.string)
-    columns = [tf_private.view(tensor) for tensor in tensors if tensor.shape.rank == 1]
+def by_position(key: str) -> Namer:
+    return lambda at: Name(at[key])
 
-    def name(position: int) -> Name:
-        texts = (os.fsdecode(column[position]) for column in columns)
-        return Name(position, next(filter(_is_path, texts), None))
+
+def of_slices(key: str, stage: Stage) -> Namer:
+    """For `from_tensor_slices`, where a string that is the path of a file names its sample."""
+    tensors = (tensor for tensor in stage.setting("tensors") if not tf.is_symbolic_tensor(tensor))
+    columns = [tf_private.view(t) for t in tensors if t.dtype == tf.string and t.shape.rank == 1]
+
+    def name(at: Positions) -> Name:
+        texts = (os.fsdecode(column[at[key]]) for column in columns)
+        return Name(at[key], next(filter(_is_path, texts), None))
 
     return name
 
@@ -37,92 +40,71 @@ def _is_path(text: str) -> bool:
     return os.path.isfile(text) or text.startswith(("gs://", "s3://", "hdfs://"))
 
 
-def of_windows(starts: Array) -> Namer:
-    """Keras shuffles the starts themselves, so a window's number is the rank of its start."""
+def of_time_series(key: str, starts: Array) -> Namer:
+    """For `timeseries_dataset_from_array`, whose windows begin at `starts`.
+
+    Keras shuffles the starts themselves, so a window's number is the rank of its start.
+    """
     ordered = np.sort(starts)
 
-    def name(position: int) -> Name:
-        start = int(starts[position])
+    def name(at: Positions) -> Name:
+        start = int(starts[at[key]])
         return Name(int(np.searchsorted(ordered, start)), f"window at start_index + {start}")
 
     return name
 
 
-def after(stage: Stage) -> Namer:
-    return lambda position: Name(None, f"element {position} after {stage.kind}")
+def after(key: str, stage: Stage) -> Namer:
+    """For the elements of a stage through which records cannot be followed."""
+    doubt = f"The trace ends at the pipeline's {stage.kind} stage, which cannot be followed."
+    return lambda at: Name(None, f"element {at[key]} after {stage.kind}", doubt)
 
 
-def of_items(outer: Namer, is_numbered: bool, length: int | None) -> Namer:
-    """For what is made of one element. With `length`, each is a block of so many samples."""
+def of_items(key: str, whole: Namer, length: int | None) -> Namer:
+    """For the pieces into which `unbatch` or `flat_map` cuts an element, which `whole` names.
 
-    def name(position: int) -> Name:
-        element, item = divmod(position, INNER_MOST)
-        sample, source = outer(element)
-        numbered = f"{source or f'element {element}'}, item {item}"
-        sample = sample * length + item if length and sample is not None else sample
-        return Name(sample, numbered if is_numbered else source)
+    With `length`, each element is a block of so many samples, and they are counted through.
+    Otherwise all the pieces of a record have that record's position.
+    """
+
+    def name(at: Positions) -> Name:
+        outer = whole(at)
+        sample = outer.sample
+        if length and sample is not None:
+            sample = sample * length + at[key]
+        return Name(sample, f"{described(outer)}, item {at[key]}", outer.doubt)
 
     return name
 
 
-class Format(NamedTuple):
-    """How the records lie in a file."""
+def of_windows(first: Namer) -> Namer:
+    """For `window`. A window is a sample, and has the position of its first record."""
 
-    kind: str
-    compression: bytes
-    header: bool = False
-    delimiter: str = ","
+    def name(at: Positions) -> Name:
+        return first(at)._replace(source=f"window from {described(first(at))}")
 
-    @classmethod
-    def of(cls, reader: Stage) -> "Format":
-        compression = tf.compat.as_bytes(
-            np.asarray(reader.number("compression_type") or b"").item()
-        )
-        if reader.kind != "csv":
-            return cls(reader.kind, compression)
-        delimiter = tf.compat.as_str(np.asarray(reader.number("field_delim")).item())
-        return cls("csv", compression, bool(reader.number("header")), delimiter)
-
-    def records(self, path: str) -> tf.data.Dataset:
-        reader = tf.data.TFRecordDataset if self.kind == "tfrecord" else tf.data.TextLineDataset
-        return reader(path, self.compression)
+    return name
 
 
-class Files:
-    """Names the records of files. Their samples are counted on from one file to the next."""
+def of_several(first: Namer, what: str) -> Namer:
+    """For a row that is not the record that `first` names, but only lies in a group with it."""
+    doubt = "The pipeline groups its records, and which of a group is at fault is not known."
+    return lambda at: Name(None, f"{what} {described(first(at))}", doubt)
 
-    def __init__(self, layout: Format, paths: Callable[[], Mapping[int, Sequence[bytes]]]) -> None:
-        """`paths` gives the files of each element of the pipeline that lists them."""
-        self._format, self._find_paths = layout, paths
-        self._count, self._csv_lines = cache(self._count_records), cache(self._read_csv_lines)
 
-    @cached_property
-    def _paths(self) -> dict[int, list[str]]:
-        return {outer: list(map(os.fsdecode, own)) for outer, own in self._find_paths().items()}
+def of_zip(branches: Sequence[Namer]) -> Namer:
+    """For a row that is made of one record from each branch. Any of them may be the bad one."""
 
-    def __call__(self, position: int) -> Name:
-        outer, inner = divmod(position, INNER_MOST)
-        earlier = (path for other, own in self._paths.items() if other < outer for path in own)
-        sample = sum(map(self._count, earlier)) + inner
-        paths = list(self._paths[outer])
-        while len(paths) > 1 and inner >= self._count(paths[0]):
-            inner -= self._count(paths.pop(0))
-        if self._format.kind == "tfrecord":
-            return Name(sample, f"{paths[0]}, record {inner}")
-        line = self._csv_lines(paths[0])[inner] if self._format.kind == "csv" else inner + 1
-        return Name(sample, f"{paths[0]}, line {line}")
+    def name(at: Positions) -> Name:
+        found = [branch(at) for branch in branches]
+        sources = list(dict.fromkeys(one.source for one in found if one.source))
+        doubt = next((one.doubt for one in found if one.doubt), None)
+        if doubt is None and len({one.sample for one in found}) == 1:
+            return Name(found[0].sample, " with ".join(sources) or None)
+        return Name(None, " with ".join(dict.fromkeys(map(described, found))), doubt or _PAIRED)
 
-    def _count_records(self, path: str) -> int:
-        if self._format.kind == "csv":
-            return len(self._csv_lines(path))
-        return sum(len(chunk) for chunk in self._format.records(path).batch(_COUNTED_AT_ONCE))
+    return name
 
-    def _read_csv_lines(self, path: str) -> Any:
-        """The line on which each record begins. A quoted cell may span several."""
-        chunks = self._format.records(path).batch(_COUNTED_AT_ONCE).as_numpy_iterator()
-        lines = (line.decode("latin-1") + "\n" for chunk in chunks for line in chunk)
-        reader = csv.reader(lines, delimiter=self._format.delimiter)
-        ends = np.fromiter((reader.line_num for _ in reader), np.int64)
-        starts = np.concatenate([[0], ends[:-1]]) + 1
-        is_one_range = len(ends) == reader.line_num
-        return (range(1, len(ends) + 1) if is_one_range else starts)[self._format.header :]
+
+def described(name: Name) -> str:
+    return name.source or f"element {name.sample}"

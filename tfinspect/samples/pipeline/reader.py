@@ -1,8 +1,8 @@
 """Read a pipeline once, with the way back from each row to its record."""
 
-from collections.abc import Iterator, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Iterator
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -10,93 +10,150 @@ from tfinspect.execute import batch
 from tfinspect.graph.own_random import own_random_streams
 from tfinspect.private import tf_private
 from tfinspect.private.data_private import Stage
-from tfinspect.private.tf_private import Tensor
-from tfinspect.samples import readers
+from tfinspect.samples import maps, readback, readers
+from tfinspect.samples.grid import Grid
 from tfinspect.samples.lots import Feed, Lot, Name, Reader
-from tfinspect.samples.pipeline import facts, rules
-from tfinspect.samples.pipeline.tagged import FILLER
+from tfinspect.samples.pipeline import facts, names, rules
+from tfinspect.samples.pipeline.tagged import LOST, MIXED, Chain, Tags
 
 _BOUND_IT = "Bound it: tfinspect.scan(model, dataset.take(steps_per_epoch))."
 
 
+class _Batch(NamedTuple):
+    """The tags of one batch of the rebuilt pipeline, and its place in the stream."""
+
+    tags: Tags
+    number: int
+    first_row: int
+
+
 class Pipeline(Reader):
+    """Reads a `tf.data.Dataset` by way of a rebuilt one, whose elements carry their positions."""
+
     def __init__(self, dataset: tf.data.Dataset) -> None:
-        self.stage = Stage(dataset)
-        self._generators = _unbounded_generators(self.stage)
-        if any(readers.loops_for_ever(stage.generator) for stage in self._generators):
+        super().__init__()
+        stage = Stage(dataset)
+        self._generators = _unbounded_generators(stage)
+        if any(readers.loops_for_ever(source.generator) for source in self._generators):
             raise ValueError(f"This pipeline's generator never ends. {_BOUND_IT}")
         with own_random_streams():
-            self._tagged = rules.rebuilt(self.stage, rules.Need())
-        count = int(self._tagged.dataset.cardinality())
+            self._tagged = tagged = rules.rebuild(stage)
+        count = int(tagged.dataset.cardinality())
         if count == tf.data.INFINITE_CARDINALITY:
             raise ValueError(f"This pipeline never ends, even without its repeat(). {_BOUND_IT}")
-        self.total, self.notes = (
-            None if count < 0 else count,
-            tuple(dict.fromkeys(self._tagged.notes)),
-        )
-        specs = tf.nest.flatten(dataset.element_spec)
-        self.sizes_differ = any(
-            s.shape[:1] == [None] for s in specs if isinstance(s, tf.TensorSpec)
-        )
-        on_batches = (chain for chain in self._tagged.chains if not chain.is_batched)
-        self._mixes_rows = any(facts.reorders_rows(f) for c in on_batches for f in c.functions)
-        self.runs_python = any(map(facts.runs_python, facts.functions(self.stage)))
+        self.total = None if count < 0 else count
+        self.notes = tuple(dict.fromkeys(tagged.notes))
+        self.unread = tuple(dict.fromkeys(tagged.unread))
+        specs = (s for s in tf.nest.flatten(dataset.element_spec) if isinstance(s, tf.TensorSpec))
+        self.sizes_differ = any(spec.shape[:1] == [None] for spec in specs)
+        self.runs_python = any(map(maps.runs_python, facts.functions(stage)))
+        on_batches = [chain for chain in tagged.chains if not chain.per_row]
+        self._last = on_batches.pop() if on_batches and tagged.ends_in_chain else None
+        """The maps that ran on each finished batch, if there are any."""
+        # What earlier maps on batches gave is not at hand, so their rows cannot be read back.
+        self._doubt = MIXED if any(c.maps.can_mix_rows for c in on_batches) else tagged.doubt
 
     def _read(self) -> Iterator[Lot]:
-        start = 0
+        first_row = 0
         for number, (tags, data) in enumerate(self._tagged.dataset.prefetch(2)):
             if self._generators and number == readers.GENERATED_MOST:
                 raise ValueError(
                     f"This pipeline's generator has given {number:,} batches and seems endless. "
                     + _BOUND_IT
                 )
-            lot = self._lot(tags, data, (number, start))
-            start += lot.size
+            lot = self._lot(_Batch(tags, number, first_row), data)
+            first_row += lot.size
             yield lot
 
-    def _lot(self, tags: Sequence[Tensor], data: Any, place: tuple[int, int]) -> Lot:
-        """`place` is how many batches and rows came before it."""
-        tagged, size, name = self._tagged, _size(data), partial(self._name, tags, place)
-        fillers = int((tf_private.view(tags[tagged.namers[0][0]]) == FILLER).sum())
-        lot = Lot(data, size, partial(name, size), feeds=partial(self._feeds, tags))
-        lot = lot._replace(is_complete=tagged.is_complete, fillers=fillers)
-        unnamed = lot._replace(name=lambda row: Name(None)) if self._mixes_rows else lot
-        if not tagged.ends_in_chain or tagged.chains[-1].is_batched:
-            return unnamed
-        chain = tagged.chains[-1]
+    def _lot(self, given: _Batch, data: Any) -> Lot:
+        tagged, last = self._tagged, self._last
+        lot = Lot(
+            data,
+            _size(data),
+            cache(partial(self._name, given, data, last)),
+            feeds=partial(self._feeds, given.tags),
+            is_complete=tagged.is_complete,
+            fillers=int(tf_private.view(given.tags[tagged.filler]).sum()) if tagged.filler else 0,
+        )
+        if last is None:
+            return lot
 
         def before_maps() -> Lot:
-            raw = chain.element(tags, 0)
-            rows = _size(raw)
-            return lot._replace(data=raw, size=rows, name=partial(name, rows), maps=chain)
+            raw = last.given.unpack(given.tags)
+            name = cache(partial(self._name, given, raw, None))
+            return lot._replace(data=raw, size=_size(raw), name=name, maps=last.maps)
 
-        return unnamed._replace(before_maps=before_maps)
+        return lot._replace(before_maps=before_maps)
 
-    def _feeds(self, tags: Sequence[Tensor], row: int) -> list[Feed]:
-        size = len(tags[0]) if tags[0].shape.rank else 0
-        chains = (chain for chain in self._tagged.chains if row < size or not chain.is_batched)
-        return [Feed(chain, chain.element(tags, row)) for chain in chains]
+    def _feeds(self, tags: Tags, row: int) -> list[Feed]:
+        feeds = []
+        for chain in self._tagged.chains:
+            if not chain.per_row:
+                feeds.append(Feed(chain.maps, chain.given.unpack(tags), row))
+            elif row >= len(tags[chain.keys[0]]):  # A later map has added rows.
+                continue
+            elif chain.result is None:
+                feeds.append(Feed(chain.maps, chain.given.unpack(tags, row)))
+            else:
+                feeds.append(Feed(chain.maps, _alone(chain, tags, row), 0))
+        return feeds
 
-    def _name(self, tags: Sequence[Tensor], place: tuple[int, int], size: int, row: int) -> Name:
-        found = []
-        for slot, namer in self._tagged.namers:
-            positions = tf_private.view(tags[slot])
-            if positions.ndim and (len(positions) != size or positions[row] == FILLER):
-                return Name(None)  # A map has changed the number of rows.
-            name = namer(int(positions[row] if positions.ndim else positions))
-            if not positions.ndim:  # The source gives whole batches.
-                sample = place[1] + row if name.sample == place[0] else None
-                name = Name(sample, f"{name.source or f'element {name.sample}'}, row {row}")
-            found.append(name)
-        own = (name.source for name in found if name.sample is not None or name is found[0])
-        return Name(found[0].sample, next(filter(None, own), None))
+    def _name(self, given: _Batch, data: Any, last: Chain | None, row: int) -> Name:
+        """The record in a row of `data` if it reads back, and otherwise the row's place.
+
+        `last` is the chain that made `data` out of a whole batch, if one did.
+        """
+        tags = {key: tf_private.view(given.tags[key]) for key in self._tagged.positions}
+        doubt = self._doubt
+        if any(tag.ndim and (len(tag) != _size(data) or tag[row] == LOST) for tag in tags.values()):
+            doubt = "A map changes the number of rows in a batch, so their records are not known."
+        elif doubt is None and not self._reads_back(given.tags, data, last, row):
+            doubt = MIXED
+        if doubt is not None:
+            place = f"batch {given.number}, row {row} of the pipeline without its shuffles"
+            return self._noted(Name(None, place, doubt))
+        name = self._tagged.namer({k: int(t[row] if t.ndim else t) for k, t in tags.items()})
+        if not self._tagged.is_batched:  # The source gives whole batches.
+            sample = given.first_row + row if name.sample == given.number else None
+            name = Name(sample, f"{names.described(name)}, row {row}", name.doubt)
+        return self._noted(name)
+
+    def _reads_back(self, tags: Tags, data: Any, last: Chain | None, row: int) -> bool:
+        """Whether the row's own record gives it again, through every map that took a batch."""
+        for chain in self._tagged.chains:
+            if chain.result is not None:
+                result = tf.nest.map_structure(lambda t: t[None], chain.result.unpack(tags, row))
+                if not readback.maps_give(chain.maps, _alone(chain, tags, row), _row(result, 0)):
+                    return False
+        if last is None:
+            return True
+        raw, size = last.given.unpack(tags), _size(data)
+        if _size(raw) != size:  # Each batch is made out of one record, such as a file.
+            return not self._tagged.is_batched
+        alone = Grid.of(raw, size).tiled([row], size).data
+        return readback.maps_give(last.maps, alone, _row(data, row))
+
+
+def _alone(chain: Chain, tags: Tags, row: int) -> Any:
+    """For maps on batches that were split since, a batch of nothing but one row's record."""
+    specs = chain.functions[0].takes
+    return tf.nest.map_structure(
+        lambda tensor, spec: tf.stack([tensor] * (spec.shape[0] or 2)),
+        chain.given.unpack(tags, row),
+        specs,
+    )
+
+
+def _row(data: Any, row: int) -> readback.Row:
+    return readback.Rows(readback.as_parts(data)).row(row)
 
 
 def _size(data: Any) -> int:
-    return batch.row_count({"all": data})
+    return batch.row_count(readback.as_parts(data))
 
 
 def _unbounded_generators(stage: Stage) -> list[Stage]:
+    """The generators that the stage reads until they end, if they ever do."""
     if stage.kind == "generator":
         return [stage]
     found = [_unbounded_generators(earlier) for earlier in stage.inputs]

@@ -1,4 +1,4 @@
-"""Safe ways to read a part of a pipeline that cannot be rebuilt stage by stage."""
+"""Read a part of a pipeline that cannot be rebuilt stage by stage, without changing its state."""
 
 from functools import partial
 from typing import Any
@@ -22,6 +22,7 @@ def copy_of(stage: Stage, keeps_repeats: bool) -> tf.data.Dataset:
 
 
 def bypass(graph: Any, keeps_repeats: bool) -> None:
+    """Rewire a pipeline's `GraphDef` around its shuffles, its caches and its endless repeats."""
     nodes = {node.name: node for node in graph.node}
 
     def is_endless(node: Any) -> bool:
@@ -41,12 +42,16 @@ def bypass(graph: Any, keeps_repeats: bool) -> None:
 
 
 def traces_alike(stage: Stage) -> bool:
-    """Whether the Python of a `flat_map` still does what it did. Its variables may have changed."""
+    """Whether the Python of a `flat_map` still gives the ops that it gave when the stage was made.
+
+    It does not if a Python variable that it reads has changed since, as in a loop over folds.
+    """
     again = Stage(stage.inputs[0].dataset.flat_map(stage.function.python))
     return _outline(again.function) == _outline(stage.function)
 
 
 def _outline(function: Function) -> list[tuple[str, bytes]]:
+    """A function's ops and constants, without the seeds, which differ in each trace."""
     nodes = (node for node in function.nodes if "seed" not in node.name)
     values = ((node.op, node.attr["value"] if node.op == "Const" else None) for node in nodes)
     return sorted((op, value.SerializeToString() if value else b"") for op, value in values)
