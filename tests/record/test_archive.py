@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from tests.record.strategies import DTYPES, HeldSource, content, sources
 from tfinspect.record import NotKeptError, Symptom, archive
+from tfinspect.record.archive import container
 
 
 @pytest.fixture
@@ -144,6 +145,16 @@ def test_a_failed_write_leaves_the_old_file_whole(path, failure):
         archive.save(source, ("new",), path)
     assert path.read_bytes() == before
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_save_removes_the_draft_of_a_killed_one_but_not_that_of_a_running_one(path):
+    abandoned, foreign = (path.with_name(f".tfinspect-{name}.part") for name in ("0" * 16, "mine"))
+    with container.writing(path.with_name("running.tfinspect")):
+        for file in abandoned, foreign:
+            file.write_bytes(b"PK")
+        archive.save(HeldSource(), (), path)
+    left = {file.name for file in path.parent.iterdir()}
+    assert left == {path.name, foreign.name, "running.tfinspect"}
 
 
 def test_paths_are_taken_as_people_type_them(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from tests.record.strategies import HeldSource
-from tfinspect.record.lazy import LazyTensor
+from tfinspect.record.query import LazyTensor
 
 MATRIX = np.array([[1.0, np.nan, 3.0], [-4.0, 0.0, np.inf]])
 USES = {

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from tfinspect.diagnose.words import counted
 from tfinspect.record import Call, Finding, finding
+from tfinspect.record.printing import printable
 
 _SKIPS_TOLERABLE = 0.05
 _CALLS_NAMED_MOST = 5
@@ -81,7 +82,7 @@ def report(findings: Sequence[Finding], calls: Sequence[Call], head: Headline) -
         blocks.insert(0, f"{head.title}: no NaN, infinity or bad index did any harm.")
     elif head.status != "error" and coverage.steps:
         blocks.insert(0, f"{head.title}.")
-    return "\n\n".join([*blocks, "\n".join([*outcomes(calls), watched(calls)])])
+    return printable("\n\n".join([*blocks, "\n".join([*outcomes(calls), watched(calls)])]))
 
 
 def watched(calls: Sequence[Call]) -> str:

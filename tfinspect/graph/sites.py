@@ -3,8 +3,10 @@
 import functools
 import linecache
 import os
+import re
 import sys
 import sysconfig
+from importlib import metadata
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -17,15 +19,39 @@ _OURS_AND_PYTHONS = tuple(
     str(folder) + os.sep
     for folder in (Path(tfinspect.__file__).parent, sysconfig.get_path("stdlib"))
 )
+_FRAMEWORKS = ("keras", "tf_keras", "tensorflow", "keras_hub")
 
 
 @functools.lru_cache(maxsize=4096)
 def is_users(file: str) -> bool:
-    installed = not {"site-packages", "dist-packages"}.isdisjoint(PurePath(file).parts)
-    return not (installed or file.startswith((*_OURS_AND_PYTHONS, "<frozen")))
+    """Whether a source file is the user's own, and not Python's, tfinspect's or a package's."""
+    if file.startswith((*_OURS_AND_PYTHONS, "<frozen")):
+        return False
+    path = PurePath(file)
+    if not {"site-packages", "dist-packages"}.isdisjoint(path.parts):
+        return False
+    # A framework may run from a checkout or a link, where no installer has left a record.
+    modules = (getattr(sys.modules.get(name), "__file__", None) for name in _FRAMEWORKS)
+    if any(path.is_relative_to(PurePath(module).parent) for module in modules if module):
+        return False
+    folders = (os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
+    return not any(
+        path.relative_to(folder).parts[0] in _installed_in(folder)
+        for folder in folders
+        if PurePath(folder) in path.parents
+    )
+
+
+@functools.cache
+def _installed_in(folder: str) -> frozenset[str]:
+    """The packages and modules that an installer put in a folder, as `pip --target` does."""
+    records = (each.read_text("RECORD") for each in metadata.distributions(path=[folder]))
+    lines = (line for record in records if record for line in record.splitlines())
+    return frozenset(re.split("[/,]", line, maxsplit=1)[0] for line in lines)
 
 
 def is_generated(file: str) -> bool:
+    """Whether it is AutoGraph's conversion of a function, whose lines are not the user's."""
     return "__autograph_generated_file" in file
 
 
@@ -34,7 +60,7 @@ def site_at(file: str, line: int) -> Site:
 
 
 def site_of(op: Any) -> Site | None:
-    """From the op's own traceback, which is slow to read but undoes AutoGraph's conversion."""
+    """The user's line that made a graph op. Its traceback is slow, but sees through AutoGraph."""
     for frame in reversed(list(op.traceback or ())):
         if frame.name == tf_private.landmarks().tracing.co_name:
             break

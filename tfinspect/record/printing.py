@@ -1,15 +1,27 @@
-"""A tensor's elements as charts and tables print them. JSON has no NaN, so they travel as text."""
+"""How numbers, a tensor's elements and the user's own names are written as text."""
 
 import math
+import re
 
 import numpy as np
 
 from tfinspect.record.summary import is_numeric
 
 _LONGEST_STRING = 60
+# Control characters other than tab and newline, those that reverse text, and lone surrogates.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """The text with its control characters spelled out, so that a terminal cannot act on them.
+
+    Names of columns, layers and files come from the user's data, or from a run that someone sent.
+    """
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def number(value: float | None, digits: int = 3) -> str:
+    """A number for a chart or a table. JSON has no NaN, so numbers travel to the view as text."""
     if value is None:
         return "–"
     if math.isnan(value):
@@ -22,6 +34,7 @@ def number(value: float | None, digits: int = 3) -> str:
 
 
 def cell_text(value: object, digits: int = 3) -> str:
+    """One element of a tensor of any dtype. A long string is cut short."""
     if isinstance(value, bytes):
         value = value[: 4 * _LONGEST_STRING].decode(errors="backslashreplace")
     if isinstance(value, str):

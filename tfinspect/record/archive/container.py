@@ -5,11 +5,14 @@ import json
 import os
 import secrets
 import shutil
+import stat
+import sys
+import time
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 PathLike = str | os.PathLike[str]
 
@@ -17,6 +20,10 @@ VERSION = 1
 MAX_BYTES = 2 << 30
 
 _HEADER = "tfinspect.json"
+_DRAFT = ".tfinspect-{}.part"
+_LOCKED_AFTER = 60
+_ABANDONED_AFTER = 24 * 3600
+"""Seconds without a write after which a draft is removed even where no lock can be had."""
 _FOREIGN = "it is a zip file, but not a saved tfinspect run."
 # Tensors of floats barely shrink, and deflating them takes many times as long as writing them.
 _LARGEST_DEFLATED_ARRAY = 1 << 12
@@ -42,34 +49,66 @@ def write_json(archive: zipfile.ZipFile, name: str, data: Any) -> None:
 
 @contextmanager
 def writing(path: PathLike) -> Iterator[zipfile.ZipFile]:
-    """The file appears at `path` only once it is whole."""
+    """Give a zip file to write to. It is a hidden draft until it is whole, then goes to `path`."""
     target = _expand(path).resolve()
     if target.is_dir():
         raise IsADirectoryError(f"Cannot save a run to {target}: it is a folder. Name a file.")
     if target.exists() and not target.is_file():
         raise OSError(f"Cannot save a run to {target}: it is not a regular file.")
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".tfinspect-{secrets.token_hex(8)}.part")
+    _remove_abandoned_drafts(target.parent)
+    draft = target.with_name(_DRAFT.format(secrets.token_hex(8)))
     try:
         file = draft.open("xb")
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(target)) from None
     try:
         with file:
+            is_locked = _lock(file)
             if target.exists():
                 shutil.copymode(target, draft)
             with zipfile.ZipFile(file, "w") as archive:
                 write_json(archive, _HEADER, {"format": "tfinspect", "version": VERSION})
+                file.flush()  # From now on, a later save can tell whether this one died.
                 yield archive
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(target)
+            if not is_locked:  # Windows cannot rename an open file.
+                file.close()
+            draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
 
 
+def _lock(file: IO[bytes]) -> bool:
+    """Try to take a lock that lasts until the file is closed or its process dies."""
+    if sys.platform == "win32":
+        return False
+    import fcntl
+
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:  # Another save holds it, or this file system has no locks.
+        return False
+    return True
+
+
+def _remove_abandoned_drafts(folder: Path) -> None:
+    """Remove what saves have left whose process was killed. It holds batches and weights."""
+    for draft in folder.glob(_DRAFT.format("[0-9a-f]" * 16)):
+        with suppress(OSError):
+            status = draft.lstat()
+            age = time.time() - status.st_mtime
+            # An empty one may have been made a moment ago, and not be locked yet.
+            if stat.S_ISREG(status.st_mode) and (status.st_size or age > _LOCKED_AFTER):
+                with draft.open("r+b") as file:
+                    is_free = _lock(file)
+                if is_free or age > _ABANDONED_AFTER:
+                    draft.unlink()
+
+
 class Reader:
-    """The members of an open file. It counts the memory that they take against `max_bytes`."""
+    """Reads the members of an open zip file, and refuses it once they take over `max_bytes`."""
 
     def __init__(self, file: io.BufferedReader, max_bytes: int) -> None:
         self._max_bytes, self._spent = max_bytes, 0

@@ -1,12 +1,30 @@
 """Reads a saved run. All of it is checked and held in memory, so the file may change later."""
 
-from typing import Any
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
-from tfinspect.record import Array, Call, Dump, NotKeptError, Source, Start, Step, Trace
+from tfinspect.record import (
+    Array,
+    Birth,
+    Call,
+    Dump,
+    Harm,
+    IndexFault,
+    NotKeptError,
+    Source,
+    Start,
+    Step,
+    Trace,
+)
 from tfinspect.record.archive.arrays import ArrayReader
-from tfinspect.record.archive.checks import at, check_trace
 from tfinspect.record.archive.container import MAX_BYTES, PathLike, reading
 from tfinspect.record.archive.layout import RUN, STEP, RunFile, StepFile, decode
+
+T = TypeVar("T")
+
+_DTYPE = re.compile(r"b?float16|float32|float64|float[468]_e\w+|(?!b?float)\w+")
 
 
 def load(path: PathLike, max_bytes: int = MAX_BYTES) -> tuple[Source, tuple[str, ...]]:
@@ -36,7 +54,7 @@ class SavedSource:
         self._too_large: dict[Step, int] = {}
 
     def add(self, saved: StepFile, arrays: ArrayReader) -> None:
-        step = decode(Step, saved.step, source=self, owner=at(self.calls, saved.call))
+        step = decode(Step, saved.step, source=self, owner=_at(self.calls, saved.call))
         self.steps.append(step)
         if saved.batch is not None:
             self._batches[step] = arrays.get_nest(saved.batch)
@@ -48,13 +66,13 @@ class SavedSource:
         if saved.trace is None:
             return
         dumps = tuple(
-            decode(Dump, fields, step=step, index=index, node=at(saved.nodes, node))
+            decode(Dump, fields, step=step, index=index, node=_at(saved.nodes, node))
             for index, (node, fields) in enumerate(saved.dumps)
         )
         self._traces[step] = decode(Trace, saved.trace, dumps=dumps)
-        check_trace(self._traces[step])
+        _check_trace(self._traces[step])
         for index, stored in saved.values.items():
-            dump, value = at(dumps, index), arrays.get(stored)
+            dump, value = _at(dumps, index), arrays.get(stored)
             # A value that was recomputed for the file may have come out in another shape.
             if (value.shape, value.dtype.hasobject) == (dump.shape, dump.dtype == "string"):
                 self._values[dump] = value
@@ -124,3 +142,34 @@ class SavedSource:
         raise NotKeptError(
             "A saved run has no model of its own. Pass one, as in run.restore(into=model)."
         )
+
+
+def _at(items: Sequence[T], position: int | None) -> T:
+    """The entry at a position that the file gives, which may be out of range."""
+    if position is None or not 0 <= position < len(items):
+        raise ValueError(f"it refers to entry {position} of a list of {len(items)}")
+    return items[position]
+
+
+def _check_trace(trace: Trace) -> None:
+    """Refuse a trace that has the right types but makes no sense. It would fail much later."""
+    for dump in trace.dumps:
+        summary, node = dump.summary, dump.node
+        counts = (summary.nan, summary.posinf, summary.neginf, summary.zero)
+        fits = min(counts + dump.shape) >= 0 and sum(counts) <= summary.size
+        if not fits or summary.size != math.prod(dump.shape) or not _DTYPE.fullmatch(dump.dtype):
+            raise ValueError(f"{dump!r} does not fit its summary")
+        if not math.isfinite(summary.min or 0) or not math.isfinite(summary.max or 0):
+            raise ValueError(f"the finite values of {dump!r} have no finite range")
+        if re.search("[{}]", f"{node.op_type}{node.forward_op}"):  # They go into format strings.
+            raise ValueError(f"{dump!r} has no op's name")
+        for index in dump.input_indexes:
+            _at(range(dump.index), index)
+        for birth in dump.births:
+            _at(trace.births, birth)
+    for number, born in enumerate(trace.births):
+        for parent in born.parents:
+            _at(range(number), parent)
+    faults: list[Birth | Harm | IndexFault] = [*trace.births, *trace.harms, *trace.index_faults]
+    for fault in faults:
+        _at(trace.dumps, fault.dump)
