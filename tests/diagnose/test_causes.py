@@ -232,13 +232,21 @@ def test_a_label_without_an_alignment_is_no_overflow():
 
 def test_statistics_from_adapt_go_by_their_name_in_a_pipeline_too():
     x, y = data()
-    space = keras.utils.FeatureSpace({"age": "float_normalized"})
-    space.adapt(tf.data.Dataset.from_tensor_slices({"age": np.float32([1, np.nan, 3])}))
-    rows = tf.data.Dataset.from_tensor_slices(({"age": x[:, 0]}, y)).batch(8)
+    space = keras.utils.FeatureSpace(dict.fromkeys(("age", "fare"), "float_normalized"))
+    known = {"age": np.float32([1, 2, 3]), "fare": np.float32([1, np.nan, 3])}
+    space.adapt(tf.data.Dataset.from_tensor_slices(known))
+    rows = tf.data.Dataset.from_tensor_slices(({"age": x[:, 0], "fare": x[:, 1]}, y)).batch(8)
     encoded = rows.map(lambda features, target: (space(features), target))
-    origin = watched_fit(net(width=1), encoded, batch_size=None).origin
+    origin = watched_fit(net(width=2), encoded, batch_size=None).origin
     assert (origin.cause, origin.samples) == ("weight", None)
-    assert "adapt()" in origin.message
+    assert 'adapt() for x["fare"]' in origin.message
+
+
+def test_statistics_from_adapt_name_their_one_bad_column():
+    x, y = data()
+    scale = layers.Normalization()
+    scale.adapt(np.where(np.arange(4) == 2, np.nan, x))
+    assert "adapt() for column 2 of x" in watched_fit(net(scale), x, y).origin.message
 
 
 def test_a_missing_value_that_a_pooling_loses_is_still_the_fault():

@@ -47,12 +47,32 @@ def _bad_variable(birth: Birth, dump: Dump) -> str:
     value = number(birth.result)
     if dump.node.variable is None:
         layer = "this layer" if dump.layer else "a Normalization layer"
-        return f"The statistics that {layer} got from adapt() hold {value}."
+        feature = _feature(birth, dump)
+        for_feature = f" for {feature}" if feature else ""
+        return f"The statistics that {layer} got from adapt(){for_feature} hold {value}."
     when = "the call" if dump.step.number == 0 else "this step"
     held = f"held {value} in {birth.count:,} of {words.counted(dump.summary.size, 'element')}"
     return words.sentence(
         f"{words.variable(dump)} {held} before {when} began, so no op here is at fault"
     )
+
+
+def _feature(birth: Birth, dump: Dump) -> str | None:
+    """The part of the data that an adapted layer's op works on, if it works on just one."""
+    seen, waiting = set[Dump](), list(dump.inputs)
+    while waiting:
+        if (earlier := waiting.pop()) not in seen:
+            seen.add(earlier)
+            waiting += () if earlier.node.is_given else earlier.inputs
+    given = [one for one in seen if one.node.is_given]
+    if len(given) != 1 or (name := given[0].node_name.removeprefix("record/")) == "record":
+        return None
+    if given[0].op_type != "Placeholder" and name != given[0].node_name:
+        return None  # A parser gave it, so it has no name of the user's.
+    width = dump.shape[-1] if dump.shape else 1
+    is_one_column = width > 1 and birth.count * width == dump.summary.size
+    is_unmoved = given[0] in dump.inputs and given[0].shape[-1:] == (width,)
+    return f"column {birth.element[-1]} of {name}" if is_one_column and is_unmoved else name
 
 
 def _in_gradient(birth: Birth, dump: Dump) -> str:

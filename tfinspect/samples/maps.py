@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,11 +15,10 @@ from tfinspect.record.ops import facts_of
 from tfinspect.replay import kernels
 
 _PLUMBING = frozenset({"Placeholder", "Identity", "NoOp", "Const"})
-_IS_RANDOM = re.compile("(?<!Stateless)(Random|TruncatedNormal|Multinomial)|SampleDistorted|Rng")
-_REARRANGES = re.compile("Shuffle|Unique|Dynamic(Partition|Stitch)|GatherNd|Scatter|Segment")
-_READS_SHAPE = ("Shape", "Size", "Rank")
-_AXIS_INPUT = {"ReverseV2": 1, "Roll": 2, "GatherV2": 2, "ConcatV2": -1, "Cumsum": 1, "Cumprod": 1}
-"""For the ops that move values along an axis, which of their inputs gives that axis."""
+_JOINS = ("ConcatV2", "Cumsum", "Cumprod")
+"""They join values along the axis that their last input names."""
+_REGROUPS = ("RandomShuffle", "Unique", "DynamicPartition", "DynamicStitch")
+"""They reorder the first axis, whatever their other inputs are."""
 
 
 class MapFunctions(NamedTuple):
@@ -91,13 +89,13 @@ def captures_on_copies(function: Function) -> list[Tensor]:
 
 
 def runs_python(function: Function) -> bool:
-    return any("PyFunc" in kind for kind in function.op_types)
+    return any(facts_of(kind).python_api for kind in function.op_types)
 
 
 def draws(function: Function) -> bool:
     """Whether it draws random numbers or keeps a state, as Keras's random layers do."""
-    kinds = function.op_types
-    return any(_IS_RANDOM.search(kind) or kind.startswith("Assign") for kind in kinds)
+    kinds = (kind for kind in function.op_types if not kind.startswith("Stateless"))
+    return any(facts_of(kind).random or facts_of(kind).variable == "write" for kind in kinds)
 
 
 def is_random(function: Function) -> bool:
@@ -141,35 +139,30 @@ def can_mix_rows(function: Function) -> bool:
 
     This errs on the side of yes. It decides only where running the function cannot.
     """
-    with_data = _downstream(_arguments(function), lambda op: op.type not in _READS_SHAPE)
-    for op in with_data:
-        if _REARRANGES.search(op.type) or _slices_rows(op):
-            return True
-        is_reduction = facts_of(op.type).flow == "reduce"
-        if (place := 1 if is_reduction else _AXIS_INPUT.get(op.type)) is None:
-            continue
-        if op.type == "GatherV2" and (
-            op.get_attr("batch_dims") or op.inputs[0].op not in with_data
-        ):
-            continue  # Each row looks up its own entries.
-        axes, rank = tf.get_static_value(op.inputs[place]), op.inputs[0].shape.rank
-        if axes is None or np.isin(axes, (0, -(rank or 0))).any():
-            return True
-    return False
+    with_data = _downstream(_arguments(function), lambda op: not facts_of(op.type).shape_only)
+    return any(_mixes_rows(op) for op in with_data if op.inputs and op.inputs[0].op in with_data)
+
+
+def _mixes_rows(op: Any) -> bool:
+    """Whether an op reorders, selects or sums along the first axis of its first input."""
+    facts = facts_of(op.type)
+    if facts.axes == "slice":  # Such as `x[::-1]` or `x[1:]`.
+        if op.type != "StridedSlice" or op.get_attr("ellipsis_mask") & 1:
+            return False
+        begin, strides = (tf.get_static_value(op.inputs[place], partial=True) for place in (1, 3))
+        return begin is None or strides is None or begin[0] != 0 or strides[0] != 1
+    if facts.axes == "gather" and op.get_attr("batch_dims"):
+        return False
+    if facts.axes in ("gather", "reverse") or facts.flow == "reduce" or op.type in _JOINS:
+        axes, rank = tf.get_static_value(op.inputs[-1]), op.inputs[0].shape.rank
+        return axes is None or bool(np.isin(axes, (0, -(rank or 0))).any())
+    return facts.axes == "gather_nd" or facts.segment_ids is not None or op.type in _REGROUPS
 
 
 def _arguments(function: Function) -> list[Any]:
     """The placeholders of the element, without those of the tensors that it captured."""
     inputs = function.concrete.graph.inputs
     return [tensor.op for tensor in inputs[: len(inputs) - len(function.concrete.captured_inputs)]]
-
-
-def _slices_rows(op: Any) -> bool:
-    """Whether the op is an indexing such as `x[::-1]` or `x[1:]`, which shifts the first axis."""
-    if op.type != "StridedSlice" or op.get_attr("ellipsis_mask") & 1:
-        return False
-    begin, strides = (tf.get_static_value(op.inputs[place], partial=True) for place in (1, 3))
-    return begin is None or strides is None or begin[0] != 0 or strides[0] != 1
 
 
 def _downstream(sources: Sequence[Any], passes: Callable[[Any], bool]) -> set[Any]:

@@ -45,8 +45,8 @@ SPREAD = Unknown("A map on the whole batch brought the value from another row.")
 _BY_CHANCE = Unknown("A map of the pipeline is random, and did not give this value again.")
 _UNSEEN = Unknown("The value may have been made by a map that could not be replayed.")
 _REBUILT = (
-    "The pipeline's maps were replayed on a rebuilt batch, not on the one that failed. The faulty "
-    "record is its row 0, and its other rows may be other records."
+    "The pipeline's maps were replayed on a rebuilt batch, not on the one that failed. Its row 0 "
+    "is the record of the row at fault, and its other rows may be other records."
 )
 
 

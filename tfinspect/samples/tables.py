@@ -35,20 +35,24 @@ class Table:
     leaf: Leaf
     batch: Array
     whole: Array | None
+    """All the samples, as an array."""
     frame: Any
+    """The same as the user passed them, which may be a frame or a series."""
     data: Data | None = None
 
     @property
     def width(self) -> int:
+        """How many columns it has. They are the positions on the last axis."""
         return int(self.batch.shape[-1]) if self.batch.ndim > 1 else 1
 
     def columns(self, array: Array, chosen: Sequence[int]) -> Array:
-        """Shaped (samples, cells), in the batch's own precision."""
+        """Some columns of the batch or of `whole`, as (samples, cells) in the batch's precision."""
         cells = array.reshape(len(array), -1, self.width)[:, :, chosen]
         with np.errstate(all="ignore"):
             return as_real(cells.astype(self.batch.dtype)).reshape(len(array), -1)
 
     def column_name(self, column: int) -> int | str | None:
+        """A frame's header, a dict's key or else the position. `None` for a lone target."""
         if hasattr(self.frame, "columns"):
             name = self.frame.columns[column]
             return int(name) if isinstance(name, int | np.integer) else str(name)
@@ -62,6 +66,7 @@ class Table:
 
 
 def table_of(leaf: Leaf, data: Data | None) -> Table | None:
+    """Pair a tensor of the batch with the user's array at the same path. `None` unless dense."""
     values = batch.as_arrays(leaf.value)
     if not isinstance(values, np.ndarray) or values.ndim == 0 or values.size == 0:
         return None
@@ -85,7 +90,11 @@ def table_of(leaf: Leaf, data: Data | None) -> Table | None:
 
 
 class Samples:
-    """Rows are matched by content, since Keras shuffles out of sight."""
+    """Finds the rows of one batch in the user's arrays.
+
+    Keras shuffles out of sight, so a sample is known by its content: it must equal the row in
+    every array.
+    """
 
     def __init__(self, tables: Sequence[Table | None], first_sample: int) -> None:
         """`first_sample` is where the batch begins if nothing was shuffled."""
@@ -95,6 +104,7 @@ class Samples:
         self._finder = next((t.data.finder for t in tables if t and t.data), None)
 
     def of(self, rows: Sequence[int] | None) -> Evidence:
+        """The samples and index labels of these rows. Empty unless all of them are found."""
         if rows and self._finder:
             return self._finder(rows)
         samples = [self._sample(row) for row in rows or ()] if self._known else []
@@ -118,6 +128,7 @@ class Samples:
         return self._found[row]
 
     def _matching(self, row: int, candidates: Array) -> Array:
+        """Those of the candidate samples that equal the row."""
         for table, whole in self._known:
             wanted, cells = table.batch[row : row + 1].reshape(-1), whole.reshape(len(whole), -1)
             start = 0
@@ -139,6 +150,7 @@ def cells_of(parts: Sequence[Any], position: int) -> tuple[tuple[str, str], ...]
 
 
 def _same(cells: Array, wanted: Array) -> Array:
+    """For each row of `cells`, whether it equals `wanted` once Keras has converted it."""
     if not is_numeric(wanted):
         encoded = np.vectorize(lambda v: v.encode() if isinstance(v, str) else v, otypes=[object])
         return np.asarray((encoded(cells) == wanted).all(axis=1))

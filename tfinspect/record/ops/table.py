@@ -400,7 +400,7 @@ OPS: dict[str, OpFacts] = {
 FAMILIES: dict[str, dict[str, Any]] = {
     "^(Assign|RngSkip|RngReadAndSkip)": {"variable": "write"},
     "^Resource(Scatter|Apply|SparseApply|StridedSliceAssign|CountUpTo)": {"variable": "write"},
-    "Random|TruncatedNormal|Multinomial": {"random": True},
+    "Random|TruncatedNormal|Multinomial|^SampleDistorted": {"random": True},
     "^IteratorGetNext": {"takes_batch": True},
     "^(Decode|Parse|StringToNumber|ReadFile|RaggedTensorFromVariant)": {"parses": True},
     "^FusedBatchNorm": {"axes": "statistics"},
