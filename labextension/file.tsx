@@ -24,7 +24,7 @@ export function addFileViewer(
   { docRegistry }: JupyterFrontEnd,
   restorer: ILayoutRestorer | null,
   dialogs: ISessionContextDialogs | null,
-): void {
+): WidgetTracker<DocumentWidget> {
   docRegistry.addFileType({
     name: NAME,
     displayName: "tfinspect run",
@@ -46,7 +46,7 @@ export function addFileViewer(
     shutdownOnClose: true,
   });
   // A reloaded page opens the tab again, so that its kernel is not left behind.
-  const tracker = new WidgetTracker<DocumentWidget<Viewer>>({ namespace: NAME });
+  const tracker = new WidgetTracker<DocumentWidget>({ namespace: NAME });
   void restorer?.restore(tracker, {
     command: "docmanager:open",
     args: ({ context }) => ({ path: context.path, factory: factory.name }),
@@ -62,6 +62,7 @@ export function addFileViewer(
     );
   });
   docRegistry.addWidgetFactory(factory);
+  return tracker;
 }
 
 /** The kernel reads the file, so the browser neither fetches it nor may save over it. */
@@ -110,6 +111,7 @@ class Viewer extends Widget {
     context.sessionContext.statusChanged.connect((_, status) => {
       if (status === "autorestarting" || status === "restarting") restart();
     }, this);
+    context.fileChanged.connect(() => this.update(), this);
     this.update();
   }
 
@@ -119,11 +121,14 @@ class Viewer extends Widget {
   }
 
   protected override onUpdateRequest(): void {
-    const kernel = this.context.sessionContext.session?.kernel;
+    const { sessionContext, contentsModel: file, path } = this.context;
+    const kernel = sessionContext.session?.kernel;
+    // Reload from Disk gives the file's new time, and then the kernel loads it again.
+    const version = `${this.starts} ${file?.last_modified} ${file?.size}`;
     render(
       <div class="tfinspect">
         {kernel ? (
-          <SavedRun key={this.starts} kernel={kernel} name={PathExt.basename(this.context.path)} />
+          file && <SavedRun key={version} kernel={kernel} name={PathExt.basename(path)} />
         ) : (
           <p class="tfi-note">
             A Python kernel with tfinspect opens this file. None is running yet.

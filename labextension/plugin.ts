@@ -32,9 +32,7 @@ const plugin: JupyterFrontEndPlugin<void> = {
     notebooks.widgetAdded.connect((_, panel) => keepVerdictsCurrent(panel));
     if (!shell) return; // Notebook 7 has the inline widget only.
 
-    addFileViewer(app, restorer, dialogs);
-
-    const sidebar = new Sidebar(notebooks);
+    const sidebar = new Sidebar(shell, notebooks, addFileViewer(app, restorer, dialogs));
     shell.add(sidebar, "right", { rank: 1100 });
     restorer?.add(sidebar, sidebar.id);
     app.commands.addCommand(OPEN, {

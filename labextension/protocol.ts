@@ -6,10 +6,12 @@ export interface Requests {
     result: View;
   };
   replay: { params: { run: string; everything: boolean }; result: null };
+  /** Goes on with an interrupted search for the faulty step. */
+  resume: { params: { run: string }; result: null };
   restore: {
     params: { run: string; step: number; confirmed: boolean };
-    /** False if it would lose later training, and so has to be confirmed. */
-    result: boolean;
+    /** It has to be confirmed if it would lose later training. `View` has a refusal's reason. */
+    result: "done" | "confirm" | "refused";
   };
   /** Answered when the scan has ended. Meanwhile `view` tells how far it has got. */
   scan: { params: { run: string }; result: null };
@@ -47,6 +49,7 @@ export type Action =
   | { type: "select"; step: number; dump: number }
   | { type: "step"; step: number }
   | { type: "cancel_scan" }
+  | { type: "undo_ignore" }
   | { type: "finding"; key: string; hop?: number }
   | { type: "ignore"; layer: string; ignored: boolean; stay?: boolean };
 
@@ -77,11 +80,18 @@ export interface RunEntry {
 
 export interface View {
   verdict: Verdict;
+  restore: RestoreTarget | null;
+  /** Why Restore was refused, for as long as that holds. */
+  restore_refusal: string | null;
+  /** The path of the layer that was just ignored. */
+  undo_ignore: string | null;
   timeline: Timeline | null;
   search: Search;
   active: boolean;
   /** Whether the kernel is running a cell. */
   busy: boolean;
+  /** Whether the search for a faulty step was interrupted. */
+  interrupted: boolean;
   ignored: string[];
   step: number | null;
   unreplayed: number;
@@ -92,7 +102,7 @@ export interface View {
 }
 
 export interface Verdict {
-  status: "error" | "healthy" | "running" | "unknown";
+  status: "error" | "warning" | "healthy" | "running" | "unknown";
   title: string;
   lead: Finding | null;
   watched: string;
@@ -105,13 +115,16 @@ export interface Verdict {
   others: Finding[];
   counts: string;
   warned: boolean;
-  restore: RestoreTarget | null;
 }
 
 export interface RestoreTarget {
   step: number;
   number: number;
   model: string;
+  /** Whether the model's weights are ruined now. */
+  needed: boolean;
+  /** Whether a click has restored them, and they have not changed since. */
+  done: boolean;
 }
 
 export interface Finding {
@@ -255,6 +268,8 @@ export interface Row {
 
 export interface Tensor {
   dump: number;
+  /** Changes whenever a link is followed, also to the tensor that is already selected. */
+  visit: number;
   name: string;
   op: string;
   layer: string | null;

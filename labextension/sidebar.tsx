@@ -1,3 +1,6 @@
+import type { ILabShell } from "@jupyterlab/application";
+import type { WidgetTracker } from "@jupyterlab/apputils";
+import type { DocumentWidget } from "@jupyterlab/docregistry";
 import type { INotebookTracker, NotebookPanel } from "@jupyterlab/notebook";
 import { Widget } from "@lumino/widgets";
 import { render } from "preact";
@@ -12,11 +15,16 @@ export function hostOf(panel: NotebookPanel): Host | undefined {
   return kernel ? { client: Link.to(kernel), reveal: (line) => reveal(panel, line) } : undefined;
 }
 
-/** Follows the active notebook. While it is hidden it asks the kernel nothing. */
+/** Follows the notebook or the saved run that is in front. While hidden it asks nothing. */
 export class Sidebar extends Widget {
-  private panel: NotebookPanel | null = null;
+  private file: DocumentWidget | null = null;
+  private followed: DocumentWidget | NotebookPanel | null = null;
 
-  constructor(private readonly notebooks: INotebookTracker) {
+  constructor(
+    private readonly shell: ILabShell,
+    private readonly notebooks: INotebookTracker,
+    private readonly files: WidgetTracker<DocumentWidget>,
+  ) {
     super();
     this.id = "tfinspect-sidebar";
     this.title.caption = "Tensor Inspector";
@@ -25,6 +33,7 @@ export class Sidebar extends Widget {
     this.addClass("tfi-panel");
     this.addClass("tfi-sidebar");
     notebooks.currentChanged.connect(this.follow);
+    shell.currentChanged.connect(this.follow);
     this.follow();
   }
 
@@ -38,22 +47,27 @@ export class Sidebar extends Widget {
 
   protected override onUpdateRequest(): void {
     if (!this.isVisible) return;
-    const panel = this.panel?.isDisposed ? null : this.panel;
-    const host = panel && hostOf(panel);
+    const notebook = this.notebooks.currentWidget;
+    const tab = this.followed?.isDisposed ? null : this.followed;
+    const kernel = tab?.context.sessionContext.session?.kernel;
+    const host =
+      notebook && tab === notebook ? hostOf(notebook) : kernel && { client: Link.to(kernel) };
+    const lack = `This ${this.file ? "saved run" : "notebook"} has no kernel.`;
     render(
-      host ? (
-        <Runs key={`${panel.id} ${panel.sessionContext.session?.kernel?.id}`} host={host} />
+      tab && host ? (
+        <Runs key={`${tab.id} ${kernel?.id}`} host={host} />
       ) : (
-        <NoRun reason={panel ? "This notebook has no kernel." : "No notebook is open."} />
+        <NoRun reason={tab ? lack : "No notebook is open."} />
       ),
       this.node,
     );
   }
 
   private readonly follow = (): void => {
-    this.panel?.sessionContext.kernelChanged.disconnect(this.follow);
-    this.panel = this.notebooks.currentWidget;
-    this.panel?.sessionContext.kernelChanged.connect(this.follow);
+    this.followed?.context.sessionContext.kernelChanged.disconnect(this.follow);
+    this.file = this.files.find((tab) => tab === this.shell.currentWidget) ?? null;
+    this.followed = this.file ?? this.notebooks.currentWidget;
+    this.followed?.context.sessionContext.kernelChanged.connect(this.follow);
     this.update();
   };
 }

@@ -48,6 +48,15 @@ class WidgetClient extends Client {
   }
 }
 
+/**
+ * The notebook's shortcuts are off in the view, where "b" finds a row and must not add a cell. Those
+ * of the whole application, such as Ctrl+S, are handed on from outside it.
+ */
+function passOn(event: KeyboardEvent): void {
+  if (!(event.ctrlKey || event.metaKey) || event.defaultPrevented) return;
+  if (!document.body.dispatchEvent(new KeyboardEvent(event.type, event))) event.preventDefault();
+}
+
 export default {
   render({ model, el }: RenderProps<Traits>) {
     const name = model.get("comm_id");
@@ -56,7 +65,7 @@ export default {
     // may show a copy of the notebook too, the style sheet hides it by its place instead.
     const saved = `.${CSS.escape(name)}:not(.jp-OutputArea-child *)`;
     render(
-      <div class="tfinspect tfi-inline" data-lm-suppress-shortcuts="true">
+      <div class="tfinspect tfi-inline" data-lm-suppress-shortcuts="true" onKeyDown={passOn}>
         <style>{`${saved} { display: none !important; }`}</style>
         <Inspector host={host} run={model.get("run")} verdict={model.get("verdict")} />
       </div>,

@@ -8,6 +8,8 @@ import pytest
 
 from tests.live_kernel import live_kernel
 
+pytestmark = pytest.mark.xdist_group("notebooks")
+
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 
 

@@ -105,3 +105,20 @@ export function useKeptFocus(ref: RefObject<HTMLElement | null>): void {
     };
   }, [ref]);
 }
+
+/**
+ * Makes a double click on these controls count once. Their first click changes the view, so the
+ * second would land on whatever has come to lie under the pointer.
+ */
+export function useSingleClicks(ref: RefObject<HTMLElement | null>, controls: string): void {
+  useLayoutEffect(() => {
+    const listening = new AbortController();
+    let beganOnControl = false;
+    const onClick = (event: MouseEvent) => {
+      if (event.detail <= 1) beganOnControl = !!(event.target as Element).closest(controls);
+      else if (beganOnControl) event.stopPropagation();
+    };
+    ref.current?.addEventListener("click", onClick, { capture: true, signal: listening.signal });
+    return () => listening.abort();
+  }, [ref, controls]);
+}

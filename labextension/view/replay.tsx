@@ -52,6 +52,25 @@ export function OtherSteps({ view, inSight }: Props) {
   );
 }
 
+/** The button that takes up an interrupted search for the faulty step. */
+export function FindOrigin() {
+  const inspection = useInspection();
+  const [clicks, setClicks] = useState(0);
+  const { pending, error } = useAnswer(clicks ? `${clicks}` : null, async () => {
+    await inspection.host.client.request("resume", { run: inspection.run });
+    inspection.refresh();
+  });
+  if (pending) return <Waiting label="Replaying the step… Interrupt the kernel to stop." />;
+  return (
+    <>
+      <button class="tfi-button" onClick={() => setClicks(clicks + 1)}>
+        Find the origin
+      </button>
+      {error && <Failure error={error} />}
+    </>
+  );
+}
+
 function useReplay(question: string | null, everything: boolean) {
   const inspection = useInspection();
   return useAnswer(question, async () => {

@@ -4,13 +4,8 @@ import type { RestoreTarget } from "../protocol";
 import { useInspection } from "./inspection";
 import { Failure, Waiting } from "./status";
 
-interface Props {
-  target: RestoreTarget;
-  onAnswer: (restored: boolean) => void;
-}
-
 /** The Restore button. It asks first if the model has trained since. */
-export function Restore({ target: { step, number, model }, onAnswer }: Props) {
+export function Restore({ target: { step, number, model, done } }: { target: RestoreTarget }) {
   const inspection = useInspection();
   const [state, setState] = useState<"waiting" | "asking" | Error>();
   const keep = useRef<HTMLButtonElement>(null);
@@ -21,13 +16,12 @@ export function Restore({ target: { step, number, model }, onAnswer }: Props) {
     setState("waiting");
     try {
       const { run, host } = inspection;
-      const done = await host.client.request("restore", { run, step, confirmed });
-      setState(done ? undefined : "asking");
-      onAnswer(done);
+      const answer = await host.client.request("restore", { run, step, confirmed });
+      setState(answer === "confirm" ? "asking" : undefined);
     } catch (error) {
       setState(asError(error));
-      onAnswer(false);
     }
+    inspection.refresh();
   };
 
   if (state === "asking") {
@@ -50,6 +44,9 @@ export function Restore({ target: { step, number, model }, onAnswer }: Props) {
       <button class="tfi-button" onClick={() => void restore(false)}>
         Restore weights from before step {number} into "{model}"
       </button>
+      <span class="tfi-muted" role="status">
+        {done && `✓ Restored "${model}"`}
+      </span>
       {state === "waiting" && <Waiting />}
       {state instanceof Error && <Failure error={state} />}
     </>

@@ -35,7 +35,7 @@ export function FindSamples({ view: { search, busy } }: { view: View }) {
       {search.possible && (
         <button
           class="tfi-button"
-          title="Try all of this call's data on the model's current weights. Nothing is changed."
+          title="Try all of this call's data on the last good weights. Nothing is changed."
           onClick={() => void scan()}
         >
           Find all bad samples

@@ -103,22 +103,30 @@ interface IndexProps {
  * Python, -1 is the last. While the text is no index, the style sheet hides the value.
  */
 function Index({ axis, index, length, pending, onChange }: IndexProps) {
-  const [draft, setDraft] = useState<{ text: string; valid: boolean }>();
-  if (draft?.valid && !pending) setDraft(undefined);
+  const [draft, setDraft] = useState<{ text: string; typed: number }>();
+  const valid = draft && Number.isInteger(draft.typed);
+  // "-1" may be the start of "-12", so it stays while a further digit could give an index.
+  const unfinished =
+    draft?.text.startsWith("-") && -10 * draft.typed <= length && index === placeOf(draft.typed);
+  if (valid && !pending && !unfinished) setDraft(undefined);
+
+  function placeOf(typed: number) {
+    return typed < 0 ? length + typed : typed;
+  }
   return (
     <input
       type="number"
       aria-label={`Index on axis ${axis}`}
-      aria-invalid={draft?.valid === false}
+      aria-invalid={valid === false}
       min={0}
       max={length - 1}
-      style={{ "--digits": `${length}`.length }}
+      style={{ "--digits": Math.max(`${length}`.length, draft?.text.length ?? 0) }}
       value={draft?.text ?? index}
       onInput={({ currentTarget: { value, valueAsNumber: typed } }) => {
-        const valid = Number.isInteger(typed);
-        setDraft({ text: value, valid });
-        if (valid) onChange(typed < 0 ? length + typed : typed);
+        setDraft({ text: value, typed });
+        if (Number.isInteger(typed)) onChange(placeOf(typed));
       }}
+      onKeyDown={({ key }) => key === "Enter" && setDraft(undefined)}
       onBlur={() => setDraft(undefined)}
     />
   );

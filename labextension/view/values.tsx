@@ -20,18 +20,19 @@ interface Props {
 export function Values({ tensor, step, active, busy }: Props) {
   const { host, run } = useInspection();
   const [ref, { width }] = useSize<HTMLDivElement>();
-  const [chosen, setChosen] = useState<{ of: string; slice: Slice; count: number }>();
+  const [chosen, setChosen] = useState<{ visit: string; slice: Slice; count: number }>();
   const binned = useRef<{ of: string; histogram: HistogramData | null }>(undefined);
 
   const of = `${step} ${tensor.dump}`;
-  // A tensor that is selected again opens as it did at first.
-  useEffect(() => setChosen((last) => (last?.of === of ? last : undefined)), [of]);
+  // A tensor that is selected again, or whose link is clicked again, opens as it did at first.
+  const visit = `${of} ${tensor.visit}`;
+  useEffect(() => setChosen((last) => (last?.visit === visit ? last : undefined)), [visit]);
   const cell = /complex|string/.test(tensor.type) ? 110 : 56;
   const window = {
     columns: Math.floor((width - 30) / cell),
-    ...(chosen?.of === of ? chosen.slice : { at: tensor.element ?? undefined }),
+    ...(chosen?.visit === visit ? chosen.slice : { at: tensor.element ?? undefined }),
   };
-  const question = JSON.stringify([of, window, chosen?.of === of && chosen.count, active]);
+  const question = JSON.stringify([of, window, chosen?.visit === visit && chosen.count, active]);
   const ask = async (method: "values" | "recompute") => {
     const bins = binned.current?.of !== of;
     const values = await host.client.request(method, {
@@ -55,7 +56,7 @@ export function Values({ tensor, step, active, busy }: Props) {
   const recomputing = busy
     ? "This value is recomputed when the running cells are done."
     : "Recomputing the value… Interrupt the kernel to stop.";
-  const onSlice = (slice: Slice) => setChosen({ of, slice, count: (chosen?.count ?? 0) + 1 });
+  const onSlice = (slice: Slice) => setChosen({ visit, slice, count: (chosen?.count ?? 0) + 1 });
   return (
     <div
       ref={ref}

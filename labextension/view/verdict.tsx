@@ -1,11 +1,13 @@
 import type { ComponentChildren } from "preact";
 import { useState } from "preact/hooks";
-import type { Finding, RestoreTarget, Verdict as VerdictData, View } from "../protocol";
+import type { Finding, Verdict as VerdictData, View } from "../protocol";
 import { Given } from "./given";
 import { useInspection } from "./inspection";
+import { FindOrigin } from "./replay";
 import { Restore } from "./restore";
 import { BadSamples, FindSamples } from "./search";
 import { SourceLink } from "./source";
+import { Failure } from "./status";
 
 const MARKS = {
   error: "✕",
@@ -28,9 +30,10 @@ export function Verdict({ verdict, view, children }: Props) {
   const inspection = useInspection();
   const [chosen, setChosen] = useState<boolean>();
   const [full, setFull] = useState(false);
-  const [lastRestored, setRestored] = useState<RestoreTarget>();
-  const { lead, others, restore } = verdict;
-  const restored = lastRestored?.step === restore?.step && lastRestored;
+  const { lead, others } = verdict;
+  // It comes first only while the weights are ruined. Otherwise it can only take training away.
+  const restore = view?.restore;
+  const restoreButton = restore && <Restore key={`restore ${restore.step}`} target={restore} />;
   const layer = lead?.ignorable ? lead.path : null;
   // With no error to read first, a warning is the news.
   const unfolded = chosen ?? (verdict.warned && !lead);
@@ -49,22 +52,28 @@ export function Verdict({ verdict, view, children }: Props) {
       {lead ? <Details finding={lead} live={live} /> : <p>{verdict.watched}</p>}
       {view && lead?.faulty_row && <Given key={lead.key} active={view.active} />}
       <p class="tfi-gaps">{verdict.unwatched}</p>
-      <p class={restored ? "tfi-muted" : outcomeClass(verdict)} role="status">
-        {!restored && verdict.outcome_warns && <span aria-hidden="true">{MARKS.warning} </span>}
-        {restored
-          ? `✓ Restored "${restored.model}" to before step ${restored.number}.`
-          : verdict.outcome}
+      <p class={outcomeClass(verdict)} role="status">
+        {verdict.outcome_warns && <span aria-hidden="true">{MARKS.warning} </span>}
+        {verdict.outcome}
       </p>
-      <div class="tfi-actions">
-        {live && restore && (
-          <Restore
-            key={restore.step}
-            target={restore}
-            onAnswer={(done) => setRestored(done ? restore : undefined)}
-          />
+      {restore?.needed && <p class="tfi-caution">The model's weights are NaN or infinite now.</p>}
+      <div class={`tfi-actions ${restore?.needed ? "tfi-urgent" : ""}`}>
+        {restore?.needed && restoreButton}
+        {view?.interrupted && <FindOrigin key="origin" />}
+        {view?.undo_ignore && (
+          <span key="undo">
+            <span class="tfi-muted">Ignoring {view.undo_ignore}.</span>{" "}
+            <button
+              class="tfi-link tfi-undo"
+              onClick={() => inspection.act({ type: "undo_ignore" })}
+            >
+              Undo
+            </button>
+          </span>
         )}
         {live && layer !== null && (
           <button
+            key="ignore"
             class="tfi-button"
             title="Treat this layer's infinities as intended"
             onClick={() => inspection.act({ type: "ignore", layer, ignored: true })}
@@ -72,7 +81,9 @@ export function Verdict({ verdict, view, children }: Props) {
             Ignore layer {lead?.layer}
           </button>
         )}
-        {view && <FindSamples view={view} />}
+        {view && <FindSamples key="find" view={view} />}
+        {!restore?.needed && restoreButton}
+        {view?.restore_refusal && <Failure error={view.restore_refusal} />}
         {others.length > 0 && (
           <button class="tfi-fold" aria-expanded={unfolded} onClick={() => setChosen(!unfolded)}>
             <span class="tfi-caret" aria-hidden="true" />

@@ -4,7 +4,7 @@ import type { Host } from "../host";
 import type { Verdict as VerdictData, View } from "../protocol";
 import { Depth } from "./depth";
 import { Filter } from "./filter";
-import { useInSight, useKeptFocus } from "./hooks";
+import { useInSight, useKeptFocus, useSingleClicks } from "./hooks";
 import { Inspection, InspectionContext } from "./inspection";
 import { OtherSteps, Replay } from "./replay";
 import { Failure, Waiting } from "./status";
@@ -30,6 +30,7 @@ export function Inspector({ host, run, verdict: first }: Props) {
   );
   const [ref, inSight] = useInSight<HTMLDivElement>();
   useKeptFocus(ref);
+  useSingleClicks(ref, ".tfi-button, .tfi-switch, .tfi-undo");
   useLayoutEffect(() => {
     inspection.refresh();
     return inspection.host.client.onChange(() => inspection.refresh());

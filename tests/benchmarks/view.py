@@ -117,7 +117,7 @@ def large_step(lab):
     lab.run(LARGE_STEP)
     nodes = int(lab.evaluate("len({dump.node_name for dump in run.origin.recorded.dumps})"))
     # Each round starts with no tree in the kernel, as the first look at a run does.
-    lab.run("registry.of(run).tree = None\nrun")
+    lab.run("registry.inspection_of(run).tree = None\nrun")
     expect(origin(lab.inline)).to_be_visible()
     rounds = range(ROUNDS)
     paints = [page.evaluate(FIRST_PAINT, "[aria-current]") for _ in rounds]

@@ -101,14 +101,8 @@ sizes = reader.predict(tf.constant([['<a href="x">link</a>']] * 2), verbose=0)
 
 # No value is kept, and recomputing one lasts until it is interrupted.
 FORGETFUL = """
-import time
-from unittest import mock
-
-from tfinspect.replay.recorder import Recorder
-
 invert = tfinspect.watch(tf.function(lambda x: 1 / x), memory=0)
 invert(tf.constant([4.0, 0.0]))
-stall = mock.patch.object(Recorder, "add", lambda *_: time.sleep(600))
 stall.start()
 invert.run
 """
@@ -116,9 +110,6 @@ invert.run
 # Trains on healthy rows until the file "fail" appears, and ends when "stop" does.
 ENDLESS = """
 %%tfinspect --no-stop
-import pathlib, time
-
-
 def batches():
     while not pathlib.Path("stop").exists():
         time.sleep(0.02)
@@ -130,8 +121,26 @@ history = build().fit(batches(), verbose=0)
 """
 
 # `wait_for` holds a cell until the test makes a file of that name.
-GATES = """
-import pathlib, time
+HELPERS = """
+import gc, pathlib, time
+from unittest import mock
+
+from tfinspect.inspector import kernel, registry
+from tfinspect.replay.recorder import Recorder
+
+stall = mock.patch.object(Recorder, "add", lambda *_: time.sleep(600))
+
+
+def afresh(run):
+    "The run as if it had just been made."
+    run.ignored = []
+    registry._inspections.pop(kernel.key_of(run), None)
+    tfinspect.history.add(run)
+    return run
+
+
+def is_finite(model):
+    return all(np.isfinite(weight).all() for weight in model.get_weights())
 
 
 def wait_for(name):
@@ -145,10 +154,9 @@ def each_epoch(action):
 
 def rows(start, stop):
     return [x[start:stop], keep[start:stop]], y[start:stop]
-
-
-model = build()
 """
+
+LOAD = "import tfinspect\ntfinspect.load('nan.tfinspect')"
 
 # The bad sample comes in step 65.
 PREDICTS_IN_FIT = """
@@ -189,9 +197,6 @@ history = model.fit(houses, prices, batch_size=10, shuffle=False, verbose=0)
 # A scan of these lasts until it is cancelled.
 SLOW_BATCHES = """
 %%tfinspect
-import time
-
-
 class Slow(keras.utils.PyDataset):
     def __len__(self):
         return 5000

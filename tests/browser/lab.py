@@ -14,6 +14,8 @@ from pathlib import Path
 import nbformat
 from playwright.sync_api import expect, sync_playwright
 
+from tests.browser import cells
+
 ROOT = Path(__file__).parents[2]
 PATIENCE = 90_000
 BROWSER_FLAGS = [
@@ -102,12 +104,26 @@ def visit(browser, server, **options):
     context.grant_permissions(["clipboard-read", "clipboard-write"])
     context.set_default_timeout(PATIENCE)
     try:
-        yield Lab(context.new_page(), server)
+        with own_kernels(context, server):
+            yield Lab(context.new_page(), server)
     finally:
-        sessions, query = f"{server.url}api/sessions", {"token": server.token}
-        for session in context.request.get(sessions, params=query).json():
-            context.request.delete(f"{sessions}/{session['id']}", params=query)
         context.close()
+
+
+@contextmanager
+def own_kernels(context, server):
+    """Ends the kernels that are started within the block."""
+    url, query = f"{server.url}api/sessions", {"token": server.token}
+
+    def sessions():
+        return {session["id"] for session in context.request.get(url, params=query).json()}
+
+    earlier = sessions()
+    try:
+        yield
+    finally:
+        for session in sessions() - earlier:
+            context.request.delete(f"{url}/{session}", params=query)
 
 
 class Lab:
@@ -116,7 +132,7 @@ class Lab:
         self.sidebar = page.locator("#tfinspect-sidebar")
         self.notebook = page.locator(".jp-NotebookPanel:not(.lm-mod-hidden)")
         self.inline = self.notebook.locator(".tfinspect").last
-        self.requests, self.errors = [], []
+        self.requests, self.errors, self._has_fitted = [], [], False
         page.on("request", lambda request: self.requests.append(request.url))
         page.on("pageerror", lambda error: self.errors.append(error.stack))
         page.on("dialog", lambda dialog: dialog.accept())
@@ -173,6 +189,20 @@ class Lab:
         texts = (o.get("text") or o.get("data", {}).get("text/plain", "") for o in outputs)
         return "".join("".join(text) for text in texts).strip()
 
+    def show(self, source):
+        """Run a cell that fails, and give its inspector once that has opened at the origin."""
+        self.run(source)
+        expect(origin(self.inline)).to_be_visible()
+        self.inline.scroll_into_view_if_needed()
+        return self.inline
+
+    def show_failed_fit(self):
+        """The inspector of `cells.FIT`. That runs once, and later tests get the same run."""
+        if not self._has_fitted:
+            self._has_fitted = True
+            return self.show(f"{cells.FIT}failed_fit = tfinspect.last()")
+        return self.show("afresh(failed_fit)")
+
     def evaluate(self, expression):
         """An expression's `repr`, with no cell to scroll the notebook."""
         result = self.page.evaluate(
@@ -211,6 +241,18 @@ class Lab:
             }""",
             count,
         )
+
+    def close_all_but(self, name):
+        self.page.evaluate(
+            """name => {
+                for (const tab of [...jupyterapp.shell.widgets("main")]) {
+                    if (tab.context?.path !== name) tab.dispose();
+                }
+                jupyterapp.shell.collapseLeft();
+            }""",
+            name,
+        )
+        self.open(name)
 
     def show_sidebar(self):
         self.command("tfinspect:open")
@@ -283,3 +325,7 @@ def search(view):
 
 def bars(view):
     return tensor(view).locator(".tfi-histogram .bars .point")
+
+
+def button(view, name):
+    return findings(view).get_by_role("button", name=name)

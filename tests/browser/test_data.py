@@ -2,27 +2,10 @@
 
 import re
 
-import pytest
 from playwright.sync_api import expect
 
 from tests.browser import cells
-from tests.browser.lab import findings, origin
-
-
-@pytest.fixture(scope="module")
-def notebook(lab):
-    lab.start("data.ipynb")
-    lab.run(cells.SETUP)
-    lab.run(cells.HOUSES)
-    return lab
-
-
-def shown(lab, cell):
-    lab.delete_cells_after(3)
-    lab.run(cell)
-    expect(origin(lab.inline)).to_be_visible()
-    lab.inline.scroll_into_view_if_needed()
-    return lab.inline
+from tests.browser.lab import button, findings
 
 
 def find_all(view):
@@ -37,42 +20,50 @@ def faulty_row(view):
     return view.get_by_role("group", name="The faulty row")
 
 
-def test_skips_are_marked_and_too_many_are_a_warning(notebook):
-    view = shown(notebook, cells.FIT_HOUSES.replace("%%tfinspect", "%%tfinspect --on-error skip"))
+def test_skips_are_marked_and_too_many_are_a_warning(lab):
+    view = lab.show(cells.FIT_HOUSES.replace("%%tfinspect", "%%tfinspect --on-error skip"))
     expect(view.locator(".tfi-skip")).to_have_count(3)
     expect(view.get_by_title("Skipped step 15")).to_be_visible()
     expect(view.locator(".tfi-caption")).to_contain_text("3 skipped")
-    notebook.show_sidebar()
-    for place in view, notebook.sidebar:
+    lab.show_sidebar()
+    for place in view, lab.sidebar:
         warning = findings(place).get_by_text("Skipped 3 of 20 steps (15.0%). Warning")
         expect(warning).to_be_visible()
         expect(warning).to_contain_text("▲")
-    notebook.page.evaluate("jupyterapp.shell.collapseRight()")
 
 
-def test_the_button_lists_every_bad_sample_as_text(notebook):
-    view = shown(notebook, cells.FIT_HOUSES)
+def test_the_button_lists_every_bad_sample_as_text(lab):
+    view = lab.show(cells.FIT_HOUSES)
     expect(faulty_row(view)).to_contain_text("Sample 25 (<b>25</b>.csv)")
     expect(faulty_row(view).locator(".tfi-cell-bad")).to_contain_text(["<i>age</i> nan"])
-    notebook.evaluate("globals().update(failed=tfinspect.last())")
+    lab.evaluate("globals().update(failed=tfinspect.last())")
     find_all(view).click()
     expect(table_rows(view)).to_have_count(3)
     expect(findings(view)).to_contain_text("3 bad samples among 200")
     first = ["25", "<b>25</b>.csv", "<i>age</i>", "NaN"]
     assert table_rows(view).first.get_by_role("cell").all_inner_texts()[:4] == first
     expect(view.locator(".tfi-samples, .tfi-given").locator("b, i")).to_have_count(0)
-    assert notebook.serious_violations() == []
+    assert lab.serious_violations() == []
 
-    assert notebook.evaluate("tfinspect.last() is failed") == "True"
+    assert lab.evaluate("tfinspect.last() is failed") == "True"
     findings(view).get_by_role("button", name="Copy as Python").click()
-    copied = notebook.page.evaluate("navigator.clipboard.readText()")
-    assert notebook.evaluate(f"{copied}['sample'].tolist()") == "[25, 90, 151]"
+    copied = lab.page.evaluate("navigator.clipboard.readText()")
+    assert lab.evaluate(f"{copied}['sample'].tolist()") == "[25, 90, 151]"
 
 
-def test_a_scan_shows_its_progress_and_is_cancelled_from_the_sidebar(notebook):
-    view = shown(notebook, cells.SLOW_BATCHES)
-    notebook.show_sidebar()
-    sidebar = notebook.sidebar
+def test_a_missing_label_is_marked_and_comes_first(lab):
+    lab.run("labels = pd.Series([1, 1, np.nan, 1])")
+    view = lab.show("%tfinspect history = linear(20).fit(np.ones((4, 20)), labels, verbose=0)")
+    first = faulty_row(view).locator(".tfi-cell").first
+    expect(first).to_have_text("y nan at fault")
+    expect(faulty_row(view).locator(".tfi-cell-bad")).to_have_count(1)
+    expect(faulty_row(view)).to_contain_text("8 more")
+
+
+def test_a_scan_shows_its_progress_and_is_cancelled_from_the_sidebar(lab):
+    view = lab.show(cells.SLOW_BATCHES)
+    lab.show_sidebar()
+    sidebar = lab.sidebar
     sidebar.get_by_role("button", name="The fix").click()
     find_all(sidebar).click()
     for place in view, sidebar:
@@ -82,22 +73,22 @@ def test_a_scan_shows_its_progress_and_is_cancelled_from_the_sidebar(notebook):
     for place in view, sidebar:
         expect(findings(place)).to_contain_text("The scan was cancelled after")
         expect(table_rows(place).first).to_contain_text("NaN")
-    notebook.page.evaluate("jupyterapp.shell.collapseRight()")
 
 
-def test_an_interrupt_ends_a_scan_with_the_result_so_far(notebook):
-    view = shown(notebook, cells.SLOW_BATCHES)
+def test_an_interrupt_ends_a_scan_with_the_result_so_far(lab):
+    view = lab.show(cells.SLOW_BATCHES)
     find_all(view).click()
     expect(findings(view)).to_contain_text(re.compile("bad samples so far: [1-9]"))
-    view.get_by_role("button", name="Restore weights").click()
+    button(view, "Restore weights").click()
     expect(view.get_by_role("alert")).to_contain_text("A scan is running")
-    notebook.command("notebook:interrupt-kernel")
+    lab.command("notebook:interrupt-kernel")
     expect(findings(view)).to_contain_text("The scan was interrupted after")
     expect(table_rows(view).first).to_contain_text("Arrives with the batch")
+    expect(view).not_to_contain_text("A scan is running")
 
 
-def test_an_image_is_drawn_and_a_generator_gets_no_button(notebook):
-    view = shown(notebook, cells.IMAGES)
+def test_an_image_is_drawn_and_a_generator_gets_no_button(lab):
+    view = lab.show(cells.IMAGES)
     expect(faulty_row(view)).to_contain_text("1 non-finite pixel")
     pixels = "c => [0, 3].map(x => [...c.getContext('2d').getImageData(x, 2, 1, 1).data])"
     drawn = faulty_row(view).get_by_role("img").evaluate(pixels)

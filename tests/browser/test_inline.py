@@ -6,24 +6,12 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.browser import cells
-from tests.browser.lab import bars, findings, origin, row, search, selected, switch, tensor
-
-
-@pytest.fixture(scope="module")
-def notebook(lab):
-    lab.start("inline.ipynb")
-    lab.run(cells.SETUP)
-    lab.run(cells.MODEL)
-    return lab
+from tests.browser.lab import bars, button, findings, origin, row, search, selected, switch, tensor
 
 
 @pytest.fixture
-def view(notebook):
-    notebook.delete_cells_after(3)
-    notebook.run(cells.FIT)
-    expect(origin(notebook.inline)).to_be_visible()
-    notebook.inline.scroll_into_view_if_needed()
-    return notebook.inline
+def view(lab):
+    return lab.show_failed_fit()
 
 
 def test_the_magic_shows_the_origin_and_a_switch_moves_it(lab, view):
@@ -50,13 +38,12 @@ def test_the_magic_shows_the_origin_and_a_switch_moves_it(lab, view):
     assert all(url.startswith((lab.server.url, "blob:", "data:")) for url in lab.requests)
 
 
-def test_the_trail_leads_from_the_source_to_the_origin(notebook):
-    notebook.delete_cells_after(3)
-    notebook.run(cells.MIXTURE)
-    view = notebook.inline
+def test_the_trail_leads_from_the_source_to_the_origin(lab):
+    lab.run(cells.MIXTURE)
+    view = lab.inline
     expect(origin(view)).to_contain_text("Log")
     expect(findings(view)).to_contain_text(re.compile("Why: .*underflow"))
-    expect(notebook.notebook.locator(".tfinspect-saved")).to_contain_text("Why: ")
+    expect(lab.notebook.locator(".tfinspect-saved")).to_contain_text("Why: ")
     links = findings(view).get_by_role("group", name="Trail").get_by_role("button")
     expect(links.last).to_have_text("Log")
     expect(row(view, "Mean")).to_contain_text("trail")
@@ -73,8 +60,9 @@ def test_the_trail_leads_from_the_source_to_the_origin(notebook):
         expect(tensor(view).get_by_label("Value of the element")).to_have_text("0")
         first.fill("9")
         expect(tensor(view).get_by_label("Value of the element")).not_to_have_text("0")
-    first.fill("5")
-    notebook.picture(view, "inspector")
+    links.filter(has_text="Exp").click()
+    expect(first).to_have_value("5")
+    lab.picture(view, "inspector")
 
 
 def test_filters(view):
@@ -89,6 +77,11 @@ def test_filters(view):
     search(view).fill("HidePadding")
     expect(row(view, "SelectV2")).to_be_visible()
     expect(row(view, "attend")).to_have_count(0)
+    for text in (tensor(view).locator(".tfi-heading b").inner_text(), "hide_padding select"):
+        search(view).fill("no such node")
+        expect(view).to_contain_text("No node matches")
+        search(view).fill(text)
+        expect(origin(view)).to_be_visible()
     search(view).fill("no such node")
     expect(view).to_contain_text("No node matches")
 
@@ -115,10 +108,14 @@ def test_the_heatmap_opens_at_the_first_bad_element(lab, view):
 
     for typed, shown in [("99", "31"), ("-2", "30"), ("-99", "0")]:
         first.fill(typed)
+        first.press("Enter")
         expect(first).to_have_value(shown)
         value = lab.evaluate(f"float(tfinspect.last().origin.dump.get_tensor()[{shown}, 0, 1])")
         output = tensor(view).get_by_label("Value of the element")
         assert float(output.inner_text()) == pytest.approx(float(value))
+    first.fill("")
+    first.press_sequentially("-12", delay=400)
+    expect(first).to_have_value("20")
     first.fill("1.5")
     expect(output).to_be_hidden()
 
@@ -148,37 +145,42 @@ def test_links_lead_to_the_harm_to_the_source_and_to_python(lab, view):
     lab.page.wait_for_function("getSelection().toString() === 'weights = tf.nn.softmax(scores)'")
 
 
-def test_copied_python_keeps_to_its_run_when_a_name_is_assigned_anew(lab, view):
+def test_copied_python_keeps_to_its_run_or_says_that_it_is_gone(lab, view, saved):
     lab.run("run = tfinspect.last()")
     switch(view, "hide_padding").click()
     expect(tensor(view)).to_contain_text("Softmax")
-    lab.run("with tfinspect.capture() as run:\n    model.predict([x[:2], keep[:2]], verbose=0)")
+    lab.run("with tfinspect.capture() as run:\n    build().predict([x[:2], keep[:2]], verbose=0)")
     tensor(view).get_by_role("button", name="Copy as Python").click()
     expect(tensor(view)).to_contain_text("Copied")
     copied = lab.page.evaluate("navigator.clipboard.readText()")
     assert lab.evaluate(f"int(np.isnan({copied}).sum())") == "25"
 
+    lab.run("for _ in range(10):\n    tfinspect.load('nan.tfinspect')")
+    assert lab.evaluate(f"int(np.isnan({copied}).sum())") == "25"
+    lab.run("for _ in range(10):\n    display(tfinspect.load('nan.tfinspect'))")
+    with pytest.raises(AssertionError, match="no longer holds this run"):
+        lab.evaluate(copied)
 
-def test_a_source_link_tells_its_cell_from_one_with_the_same_line(notebook):
-    lab, active = notebook, "jupyterapp.shell.currentWidget.content.activeCellIndex"
-    lab.delete_cells_after(3)
+
+def test_a_source_link_tells_its_cell_from_one_with_the_same_line(lab):
+    active = "jupyterapp.shell.currentWidget.content.activeCellIndex"
     lab.run(cells.ROOT.replace("Root", "Twin"))
     lab.run(cells.ROOT)
     lab.run("%tfinspect _ = keras.Sequential([Root()]).predict(-np.ones((2, 2)), verbose=0)")
     link = findings(lab.inline).get_by_role("button", name="line 3")
-    lab.edit_cell(4, f"# Moved down.\n{cells.ROOT.strip()}", run=True)
+    lab.edit_cell(5, f"# Moved down.\n{cells.ROOT.strip()}", run=True)
     link.click()
     lab.page.wait_for_function("getSelection().toString() === 'return tf.sqrt(x)'")
-    assert lab.page.evaluate(active) == 4
+    assert lab.page.evaluate(active) == 5
 
-    lab.edit_cell(4, cells.ROOT.replace("sqrt", "abs"), run=True)
+    lab.edit_cell(5, cells.ROOT.replace("sqrt", "abs"), run=True)
     link.click()
     expect(findings(lab.inline)).to_contain_text("no longer in this notebook")
 
 
-def test_a_healthy_step_has_no_dead_chip_and_no_dead_point(notebook):
-    notebook.run(cells.HEALTHY)
-    view = notebook.inline
+def test_a_healthy_step_has_no_dead_chip_and_no_dead_point(lab):
+    lab.run(cells.HEALTHY)
+    view = lab.inline
     view.scroll_into_view_if_needed()
     points = view.locator(".tfi-depth .scatterlayer .point")
     expect(points).to_have_count(8)
@@ -200,7 +202,7 @@ def test_a_healthy_step_has_no_dead_chip_and_no_dead_point(notebook):
     expect(row(view, "Forward")).to_be_visible()
 
 
-def test_the_timeline_picks_a_step_and_weights_are_restored(lab, view):
+def test_the_timeline_picks_a_step(view):
     view.get_by_role("button", name="Show fit step 0", exact=True).click()
     expect(view.get_by_label("Recorded step").locator(":checked")).to_have_text("fit step 0")
     expect(row(view, "Forward")).to_be_visible()
@@ -209,27 +211,35 @@ def test_the_timeline_picks_a_step_and_weights_are_restored(lab, view):
     findings(view).get_by_role("button", name="hide_padding", exact=True).first.click()
     expect(origin(view)).to_be_visible()
 
-    weights = "float(sum(np.abs(w).sum() for w in model.get_weights()))"
-    before = lab.evaluate(weights)
-    lab.evaluate("model.fit([x[:64], keep[:64]], y[:64], verbose=0)")
-    trained = lab.evaluate(weights)
-    restore = findings(view).get_by_role("button", name='from before step 212 into "net"')
-    restore.click()
-    expect(findings(view)).to_contain_text('"net" has trained since')
-    expect(findings(view).get_by_role("button", name="Cancel")).to_be_focused()
-    lab.page.keyboard.press("Enter")
-    assert lab.evaluate(weights) == trained != before
 
-    restore.click()
-    findings(view).get_by_role("button", name="Restore anyway").click()
-    expect(findings(view)).to_contain_text('Restored "net"')
-    expect(findings(view)).not_to_contain_text("The weights are back")
-    assert lab.evaluate(weights) == before
+def test_a_double_click_ignores_one_layer_and_that_can_be_undone(lab, view):
+    button(view, "Ignore layer hide_padding").click()
+    expect(button(view, "Ignore layer attend")).to_be_visible()
+    button(view, "Undo").click()
+    expect(origin(view)).to_contain_text("Select")
 
-    lab.run("model = history = None")
-    restore.click()
-    expect(findings(view)).to_contain_text("no longer exists")
-    expect(findings(view)).not_to_contain_text("Restored")
+    button(view, "Ignore layer hide_padding").hover()
+    lab.page.mouse.down()
+    lab.page.mouse.up()
+    button(view, "Ignore layer attend").hover()  # Wherever the second click lands.
+    lab.page.mouse.down(click_count=2)
+    lab.page.mouse.up(click_count=2)
+    row(view, "Inputs").click()
+    expect(row(view, "Inputs")).to_have_attribute("aria-expanded", "true")
+    assert lab.evaluate("tfinspect.last().ignored") == "('hide_padding',)"
+    expect(findings(view)).to_contain_text("Ignoring net/hide_padding. Undo")
+
+
+@pytest.mark.parametrize("control", [origin, search])
+def test_ctrl_s_saves_the_notebook(lab, view, control):
+    is_dirty = "jupyterapp.shell.currentWidget.model.dirty"
+    control(view).click()
+    assert lab.page.evaluate(is_dirty)
+    with lab.page.expect_request(
+        lambda request: request.method == "PUT" and ".ipynb" in request.url
+    ):
+        lab.page.keyboard.press("ControlOrMeta+s")
+    lab.page.wait_for_function(f"!{is_dirty}", timeout=10_000)
 
 
 def test_the_keyboard_follows_the_tree_pattern(lab, view):
@@ -294,12 +304,11 @@ def test_axe_finds_nothing_serious_in_either_theme(lab, view):
         if theme == "Dark":
             view.scroll_into_view_if_needed()
             lab.picture(lab.page, "sidebar")
-    lab.page.evaluate("jupyterapp.shell.collapseRight()")
 
 
-def test_a_loop_folds_into_one_row_that_can_be_stepped_through(notebook):
-    notebook.run(cells.LOOP)
-    view = notebook.inline
+def test_a_loop_folds_into_one_row_that_can_be_stepped_through(lab):
+    lab.run(cells.LOOP)
+    view = lab.inline
     expect(origin(view)).to_contain_text("Log")
     expect(origin(view)).to_contain_text("300 iterations")
     expect(tensor(view)).to_contain_text("Iteration 4")
@@ -315,26 +324,26 @@ def test_a_loop_folds_into_one_row_that_can_be_stepped_through(notebook):
     assert view.get_by_role("treeitem").count() < 50
 
 
-def test_recomputing_a_value_shows_progress_and_can_be_interrupted(notebook):
-    notebook.run(cells.FORGETFUL)
-    pane = tensor(notebook.inline)
+def test_recomputing_a_value_shows_progress_and_can_be_interrupted(lab):
+    lab.run(cells.FORGETFUL)
+    pane = tensor(lab.inline)
     expect(pane).to_contain_text("Recomputing the value… Interrupt the kernel to stop.")
-    notebook.command("notebook:interrupt-kernel")
+    lab.command("notebook:interrupt-kernel")
     expect(pane.get_by_role("alert")).to_contain_text("Interrupted.")
-    notebook.evaluate("stall.stop()")
+    lab.evaluate("stall.stop()")
     pane.get_by_role("button", name="Try again").click()
     expect(pane.locator(".heatmap-label text").first).to_have_text("0.25")
 
 
-def test_markup_in_names_and_strings_stays_text(notebook):
-    notebook.run(cells.MARKUP)
-    view = notebook.inline
+def test_markup_in_names_and_strings_stays_text(lab):
+    lab.run(cells.MARKUP)
+    view = lab.inline
     expect(findings(view)).to_contain_text(f"in layer {cells.NAME}")
     expect(switch(view, cells.NAME)).to_be_visible()
     expect(view.locator(".tfi-depth .xtick").last).to_contain_text("<b>")
     row(view, "Inputs").click()
-    view.get_by_role("treeitem").filter(has_text="string").first.click()
+    view.get_by_role("treeitem").filter(has_text="2×1 string").first.click()
     expect(tensor(view).locator(".heatmap-label text").first).to_contain_text("<a href")
     expect(tensor(view).locator(".tfi-histogram .xtick").first).to_contain_text("<a href")
-    output = notebook.notebook.locator(".jp-OutputArea").last
+    output = lab.notebook.locator(".jp-OutputArea").last
     expect(output.locator("img, a, tspan[style]")).to_have_count(0)

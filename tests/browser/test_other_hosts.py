@@ -13,26 +13,19 @@ from tests.live_kernel import colab_environment
 from tfinspect.inspector import protocol, registry
 
 
-def fit_and_flip_a_switch(lab):
-    for cell in (cells.SETUP, cells.MODEL, cells.FIT):
-        lab.run(cell)
-    expect(origin(lab.inline)).to_contain_text("Select")
-    switch(lab.inline, "hide_padding").click()
-    expect(origin(lab.inline)).to_contain_text("Softmax")
-    expect(bars(lab.inline).first).to_be_attached()
-
-
 @pytest.mark.parametrize("extension", ["with the extension", "over the widget's own comm"])
-def test_notebook_7(browser, server, extension):
+def test_notebook_7(browser, server, saved, extension):
     with visit(browser, server) as lab:
         if extension != "with the extension":
             lab.page.route("**/extensions/tfinspect/**", lambda route: route.abort())
         lab.start(f"classic-{len(extension)}.ipynb", app="notebook")
-        fit_and_flip_a_switch(lab)
+        switch(lab.show(cells.LOAD), "log").click()
+        expect(origin(lab.inline)).to_contain_text("Sub")
+        expect(bars(lab.inline).first).to_be_attached()
         expect(lab.page.get_by_title("Tensor Inspector")).to_have_count(0)
 
         lab.evaluate("setattr(tfinspect.last(), 'ignored', [])")
-        expect(origin(lab.inline)).to_contain_text("Select")
+        expect(origin(lab.inline)).to_contain_text("Log")
         lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
         expect(lab.inline.get_by_role("alert")).to_contain_text("stopped or restarted")
 
@@ -43,7 +36,10 @@ def test_colabs_releases_without_the_extension(browser, server, tmp_path):
         lab.page.route("**/extensions/tfinspect/**", lambda route: route.abort())
         lab.start("colab.ipynb", app="notebook", kernel="colab")
         assert lab.evaluate("__import__('ipywidgets').__version__") == "'7.7.1'"
-        fit_and_flip_a_switch(lab)
+        lab.run(cells.SETUP + cells.MODEL)
+        switch(lab.show(cells.FIT), "hide_padding").click()
+        expect(origin(lab.inline)).to_contain_text("Softmax")
+        expect(bars(lab.inline).first).to_be_attached()
         expect(lab.notebook.locator(".tfinspect-saved")).to_be_hidden()
         lab.inline.get_by_role("button", name="Find all bad samples").click()
         expect(lab.inline.get_by_role("table", name="Bad samples")).to_contain_text("6789")
@@ -72,7 +68,7 @@ def test_a_host_with_no_theme_whose_comm_live_update_means_nothing(browser, serv
         return json.loads(json.dumps([reply, [b64encode(data).decode() for data in buffers]]))
 
     run = models.watched_predict(models.log_net(), 0 * models.data()[0])
-    traits = {"run": registry.of(run).key, "comm_id": "bare"}
+    traits = {"run": registry.inspection_of(run).key, "comm_id": "bare"}
     with visit(browser, server) as lab:
         page, view = lab.page, lab.page.locator(".tfinspect")
         page.set_content('<main style="--jp-ui-font-color1: white"></main>')

@@ -5,36 +5,27 @@ The run is a saved one, so these kernels start without TensorFlow.
 
 import shutil
 
-import keras
 import nbformat
 import pytest
 from playwright.sync_api import expect
 
 from tests import models
-from tests.browser.lab import BUSY, bars, findings, origin, switch, tensor, visit
+from tests.browser.cells import LOAD
+from tests.browser.lab import BUSY, bars, findings, origin, own_kernels, switch, tensor
 
-LOAD = "import tfinspect\ntfinspect.load('nan.tfinspect')"
 WAIT = "import pathlib, time\nwhile not pathlib.Path('{0}').exists(): time.sleep(0.05)"
 
 
-@pytest.fixture(scope="module")
-def saved(server):
-    x, y = models.data()
-    x[9, 0] = 0
-    twice = models.Apply(lambda x: x - x, name="twice")
-    model = models.net(models.Apply(keras.ops.log, name="log"), twice)
-    models.watched_fit(model, x, y).save(server.folder / "nan.tfinspect")
-    return server.folder / "nan.tfinspect"
-
-
 @pytest.fixture
-def lab(browser, server, saved):
-    with visit(browser, server) as visiting:
-        yield visiting
+def lab(lab, saved):
+    """Loading a page takes longer than any of these tests, so they open tabs in the shared one."""
+    with own_kernels(lab.page.context, lab.server):
+        yield lab
+        lab.close_all_but("shared.ipynb")
 
 
 def test_a_switch_after_a_reload_reaches_the_saved_verdict_and_copies_show_it_alone(lab):
-    lab.start("original.ipynb")
+    lab.open("original.ipynb")
     lab.run(LOAD)
     expect(origin(lab.inline)).to_contain_text("Log")
     lab.reload("original.ipynb")
@@ -66,7 +57,7 @@ def test_a_switch_after_a_reload_reaches_the_saved_verdict_and_copies_show_it_al
 
 
 def test_the_sidebar_leaves_a_busy_kernel_busy_and_finds_its_runs_after_a_reload(lab):
-    lab.start("busy.ipynb")
+    lab.open("busy.ipynb")
     lab.run(WAIT.format("first"), wait=False)
     lab.page.wait_for_function(BUSY)
     lab.show_sidebar()
@@ -87,7 +78,7 @@ def test_the_sidebar_leaves_a_busy_kernel_busy_and_finds_its_runs_after_a_reload
 
 
 def test_a_restart_from_elsewhere_leaves_the_view_working(lab):
-    lab.start("restarted.ipynb")
+    lab.open("restarted.ipynb")
     lab.show_sidebar()
     lab.run(LOAD)
     switch(lab.sidebar, "log").click()
@@ -103,10 +94,10 @@ def test_a_restart_from_elsewhere_leaves_the_view_working(lab):
     expect(origin(lab.inline)).to_contain_text("Log")
 
 
-def test_a_double_click_opens_a_saved_run_and_never_writes_to_it(lab, saved):
+def test_a_double_click_opens_a_saved_run_which_can_be_reloaded_but_never_written(lab, saved):
     before = saved.read_bytes()
     (saved.parent / "broken.tfinspect").write_bytes(before[:100])
-    lab.start("beside.ipynb")
+    lab.open("beside.ipynb")
     lab.page.evaluate("jupyterapp.shell.expandLeft()")
     tab = lab.page.locator(".jp-Document:not(.lm-mod-hidden) .tfinspect")
     lab.page.locator(".jp-DirListing-item", has_text="broken.tfinspect").dblclick()
@@ -121,3 +112,18 @@ def test_a_double_click_opens_a_saved_run_and_never_writes_to_it(lab, saved):
     lab.command("docmanager:save-all")
     expect(lab.page.locator(".jp-Dialog")).to_have_count(0)
     assert saved.read_bytes() == before
+
+    lab.show_sidebar()
+    expect(origin(lab.sidebar)).to_contain_text("Sub")
+    lab.open("beside.ipynb")
+    expect(lab.sidebar).to_contain_text("no runs yet")
+
+    other = saved.with_name("broken.tfinspect")
+    other.write_bytes(before)
+    lab.command("docmanager:open", path=other.name)
+    lab.command("docmanager:reload")
+    expect(findings(tab)).to_contain_text("in fit, step 1")
+    models.watched_predict(models.log_net(), -models.data()[0]).save(other)
+    lab.command("docmanager:reload")
+    for place in tab, lab.sidebar:
+        expect(findings(place)).to_contain_text("NaN in predict")

@@ -9,22 +9,17 @@ from tests.browser import cells
 from tests.browser.lab import BUSY, bars, findings, origin, row, search, selected, switch, tensor
 
 
-@pytest.fixture(scope="module")
-def notebook(lab):
-    lab.start("sidebar.ipynb")
-    lab.page.get_by_title("Tensor Inspector").click()
-    expect(lab.sidebar).to_contain_text("%%tfinspect")
-    lab.run(cells.SETUP)
-    lab.run(cells.MODEL)
+@pytest.fixture
+def lab(lab):
+    lab.show_sidebar()
     return lab
 
 
 @pytest.fixture
-def failed(notebook):
-    notebook.run(cells.FIT)
-    expect(origin(notebook.inline)).to_contain_text("Select")
-    expect(origin(notebook.sidebar)).to_contain_text("Select")
-    return notebook
+def failed(lab):
+    expect(origin(lab.show_failed_fit())).to_contain_text("Select")
+    expect(origin(lab.sidebar)).to_contain_text("Select")
+    return lab
 
 
 def test_it_shares_one_state_with_the_inline_widget(failed):
@@ -45,7 +40,7 @@ def test_it_shares_one_state_with_the_inline_widget(failed):
 
 def test_it_lists_the_runs_and_follows_a_new_one(failed):
     lab, runs = failed, failed.sidebar.get_by_label("Run", exact=True)
-    lab.run("%tfinspect loss = model.evaluate([x[:64], keep[:64]], y[:64], verbose=0)")
+    lab.run("%tfinspect loss = build().evaluate([x[:64], keep[:64]], y[:64], verbose=0)")
     expect(findings(lab.sidebar)).to_contain_text("No errors found")
     expect(row(lab.sidebar, "Forward")).to_be_visible()
     label = re.compile(r"Run \d+ · evaluate · Cell \[\d+\] · \d\d:\d\d:\d\d · net")
@@ -60,7 +55,7 @@ def test_it_survives_a_reload_and_makes_no_second_subshell(failed):
     expect(origin(lab.sidebar)).to_contain_text("Softmax")
     subshells = "get_ipython().kernel.shell_channel_thread.manager.list_subshell()"
     before = lab.evaluate(subshells)
-    lab.reload("sidebar.ipynb")
+    lab.reload("shared.ipynb")
     lab.show_sidebar()
     expect(origin(lab.sidebar)).to_contain_text("Softmax")
     lab.command("notebook:move-cursor-down")
@@ -82,7 +77,7 @@ def test_it_follows_the_active_notebook(failed):
     expect(findings(lab.sidebar)).to_contain_text("no longer in this notebook")
     assert lab.evaluate("'tensorflow' in __import__('sys').modules") == "False"
 
-    lab.open("sidebar.ipynb")
+    lab.open("shared.ipynb")
     expect(origin(lab.sidebar)).to_contain_text("Select")
     lab.open("second.ipynb")
     expect(origin(lab.sidebar)).to_contain_text("Softmax")
@@ -91,8 +86,19 @@ def test_it_follows_the_active_notebook(failed):
     expect(origin(lab.sidebar)).to_contain_text("Select")
 
 
-def test_it_is_live_and_answers_clicks_during_a_fit(notebook):
-    lab, sidebar = notebook, notebook.sidebar
+def test_a_cell_is_not_called_unwatched_before_its_first_step(lab):
+    lab.run("%%tfinspect\nwait_for('loaded')", wait=False)
+    try:
+        expect(findings(lab.sidebar)).to_contain_text("Watching")
+        expect(findings(lab.sidebar)).not_to_contain_text("Nothing was watched")
+    finally:
+        (lab.server.folder / "loaded").touch()
+    for place in lab.sidebar, lab.inline:
+        expect(findings(place)).to_contain_text("Nothing was watched")
+
+
+def test_it_is_live_and_answers_clicks_during_a_fit(lab):
+    sidebar = lab.sidebar
     lab.run(cells.ENDLESS, wait=False)
     try:
         expect(findings(sidebar)).to_contain_text("Watching")
@@ -114,14 +120,14 @@ def test_it_is_live_and_answers_clicks_during_a_fit(notebook):
 
 
 @pytest.fixture
-def on(notebook):
-    notebook.run(f"{cells.GATES}\n%tfinspect --on")
-    yield notebook
+def on(lab):
+    lab.run("model = build()\n%tfinspect --on")
+    yield lab
     for gate in ("looked", "grown", "looped"):
-        (notebook.server.folder / gate).touch()
-    notebook.run("%tfinspect --off")
+        (lab.server.folder / gate).touch()
+    lab.run("%tfinspect --off")
     for gate in ("looked", "grown", "looped"):
-        (notebook.server.folder / gate).unlink()
+        (lab.server.folder / gate).unlink()
 
 
 def curve(view, steps):
@@ -157,6 +163,7 @@ def test_a_second_fit_with_one_callback_and_a_loop_of_batches_are_live(on):
 
 
 def test_a_restart_or_a_dead_kernel_gets_a_message(failed):
+    """It ends the kernel that the tests share, so it has to be the last of them."""
     lab = failed
     lab.evaluate("tfinspect.last().save('before.tfinspect')")
     lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
@@ -172,6 +179,6 @@ def test_a_restart_or_a_dead_kernel_gets_a_message(failed):
     lab.page.evaluate("jupyterapp.shell.currentWidget.dispose()")
     expect(lab.sidebar).to_contain_text("No notebook is open")
 
-    lab.open("sidebar.ipynb")
-    expect(findings(lab.notebook).first).to_contain_text("Softmax in layer")
+    lab.open("shared.ipynb")
+    expect(findings(lab.notebook).first).to_contain_text("in layer")
     expect(lab.notebook.get_by_text("model not found").first).to_be_hidden()

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tfinspect.inspector.heatmap import heatmap
+from tfinspect.inspector.tensor import heatmap
 from tfinspect.record import summarise
 
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import tfinspect
 from tests import models
-from tests.inspector.test_protocol import ask, view
+from tests.inspector.asking import ask, view
 
 
 def cells(run):

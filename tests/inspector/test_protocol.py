@@ -1,7 +1,5 @@
 """The view's requests, answered for a real fit."""
 
-import json
-
 import keras
 import numpy as np
 import pytest
@@ -9,7 +7,8 @@ import tensorflow as tf
 
 import tfinspect
 from tests import models
-from tfinspect.inspector import protocol, registry
+from tests.inspector.asking import ask, view
+from tfinspect.inspector import kernel, protocol, registry
 from tfinspect.inspector.verdict import saved_html
 
 NO_FILTER = {"type": "filter", "text": "", "non_finite": False, "phases": [], "bookkeeping": False}
@@ -37,23 +36,21 @@ def fit(bad_row=None):
     return run
 
 
-def ask(method, run, **params):
-    request = {"ticket": "1", "method": method, "params": {"run": registry.of(run).key, **params}}
-    reply, _ = protocol.answer(request)
-    return json.loads(json.dumps(reply, allow_nan=False))
-
-
-def view(run, *todo):
-    return ask("view", run, todo=todo, start=0, count=300, jumps=None)["result"]
-
-
 def labels(shown, **wanted):
     return [row["label"] for row in shown["tree"]["rows"] if wanted.items() <= row.items()]
 
 
-@pytest.fixture
-def failed():
+@pytest.fixture(scope="module")
+def failed_fit():
     return fit(bad_row=19)
+
+
+@pytest.fixture
+def failed(failed_fit):
+    """One fit for all tests, each of which finds it as if it had never been looked at."""
+    failed_fit.ignored = []
+    registry._inspections.pop(kernel.key_of(failed_fit), None)
+    return failed_fit
 
 
 def test_it_opens_at_the_origin_inside_its_nested_layers(failed):
@@ -134,6 +131,21 @@ def test_a_search_unfolds_its_matches_and_clearing_it_folds_them_again(failed):
     assert all(row["badges"] for row in bad)
 
 
+def test_a_search_takes_a_tensors_name_or_several_words(failed):
+    name = view(failed)["tensor"]["name"]
+    assert labels(view(failed, {**NO_FILTER, "text": name}), kind="op") == ["Sqrt"]
+    found = view(failed, {**NO_FILTER, "text": "matmul  Block", "phases": ["forward"]})
+    assert labels(found) == ["Forward", "block", "mix", "MatMul"]
+
+
+def test_undo_brings_back_just_what_was_ignored_before(failed):
+    failed.ignored = ["root"]
+    shown = view(failed, {"type": "ignore", "layer": "net/block", "ignored": True})
+    assert (shown["undo_ignore"], failed.ignored) == ("net/block", ("block",))
+    shown = view(failed, {"type": "undo_ignore"})
+    assert (shown["undo_ignore"], failed.ignored) == (None, ("root",))
+
+
 def test_a_link_lifts_a_filter_that_hides_its_target(failed):
     shown = view(failed, {**NO_FILTER, "text": "sqrt"})
     target = shown["tensor"]["consumers"]["links"][0]["dump"]
@@ -190,23 +202,31 @@ def test_a_run_that_was_not_fully_watched_says_so():
     assert double.run.unwatched[0] in saved_html(verdict, "name", "note")
 
 
-def test_a_discarded_model_is_not_called_restored():
-    run = models.watched_fit(kept := models.log_net(), -models.data()[0], models.data()[1])
-    target = view(run)["verdict"]["restore"]
-    assert (target["model"], target["number"]) == (kept.name, 0)
-    del kept
-    assert "no longer exists" in ask("restore", run, step=target["step"], confirmed=False)["error"]
-    assert view(run)["verdict"]["restore"] is None
+def restore(run, confirmed=False):
+    step = view(run)["restore"]["step"]
+    return ask("restore", run, step=step, confirmed=confirmed)["result"]
+
+
+def test_restore_is_needed_only_on_ruined_weights_and_not_offered_once_the_model_is_gone():
+    model = models.log_net()
+    run = models.watched_fit(model, *models.spoilt(), watch={"on_error": "continue"})
+    offer = view(run)["restore"]
+    assert (offer["model"], offer["number"], offer["needed"]) == ("net", 2, True)
+    assert restore(run) == "done"
+    assert models.is_finite(model)
+    assert view(run)["restore"] == offer | {"needed": False, "done": True}
+
+    del model
+    assert ask("restore", run, step=offer["step"], confirmed=False)["result"] == "refused"
+    assert view(run)["restore"] is None
+    assert "no longer exists" in view(run)["restore_refusal"]
 
 
 def test_restore_asks_first_if_a_watched_function_has_gone_on():
     weight = tf.Variable(1.0)
     step = tfinspect.watch(tf.function(lambda x: weight.assign_add(tf.sqrt(x))))
     step(-1.0)
-    target = view(step.run)["verdict"]["restore"]["step"]
-    assert ask("restore", step.run, step=target, confirmed=False)["result"]
+    assert restore(step.run) == "done"
     step(4.0)
-    assert not ask("restore", step.run, step=target, confirmed=False)["result"]
-    assert weight.numpy() == 3
-    assert ask("restore", step.run, step=target, confirmed=True)["result"]
-    assert weight.numpy() == 1
+    assert (restore(step.run), weight.numpy()) == ("confirm", 3)
+    assert (restore(step.run, confirmed=True), weight.numpy()) == ("done", 1)

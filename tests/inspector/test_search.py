@@ -7,8 +7,8 @@ import keras
 import numpy as np
 
 import tfinspect
-from tests.inspector.test_protocol import ask, view
-from tfinspect.inspector.given import picture
+from tests.inspector.asking import ask, view
+from tfinspect.inspector.samples import picture
 
 
 def fitted(x, y):

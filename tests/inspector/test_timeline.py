@@ -4,7 +4,7 @@ import keras
 import numpy as np
 
 from tests.models import Apply, spoilt, watched_predict
-from tfinspect.inspector.timeline import curve, skips, timeline
+from tfinspect.inspector.overview import curve, skips, timeline
 from tfinspect.record import Call
 
 

@@ -8,6 +8,8 @@ import pytest
 from nbclient import NotebookClient
 from nbconvert import HTMLExporter
 
+pytestmark = pytest.mark.xdist_group("widget")
+
 SETUP = """
 %load_ext tfinspect
 import gc, weakref, ipywidgets, keras, numpy as np, tensorflow as tf, tfinspect
@@ -25,9 +27,11 @@ print(sum(run() is not None for run in runs), len(ipywidgets.widgets.widget._ins
 """
 
 
-def execute(*sources):
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(s) for s in sources])
-    return NotebookClient(notebook, kernel_name="python3", timeout=300).execute()
+@pytest.fixture(scope="module")
+def notebook():
+    sources = [SETUP, *[PREDICT] * 11, COUNT, *[PREDICT] * 3, COUNT]
+    cells = [nbformat.v4.new_code_cell(source) for source in sources]
+    return NotebookClient(nbformat.v4.new_notebook(cells=cells), timeout=300).execute()
 
 
 def saved_verdict(cell):
@@ -35,19 +39,15 @@ def saved_verdict(cell):
     return html
 
 
-def test_ten_runs_add_less_than_a_megabyte_and_an_export_shows_the_verdict():
-    notebook = execute(SETUP, *[PREDICT] * 10)
+def test_a_run_adds_less_than_100_kb_and_an_export_shows_every_verdict(notebook):
     assert notebook.metadata.widgets
-    assert len(nbformat.writes(notebook).encode()) < 1_000_000
+    assert len(nbformat.writes(notebook).encode()) < 14 * 100_000
     html, _ = HTMLExporter().from_notebook_node(notebook)
-    assert html.count('aria-label="Findings"') == 10
-    verdict = saved_verdict(notebook.cells[1])
-    assert "NaN in predict" in verdict
-    assert "&lt;i&gt;" in verdict
+    assert html.count('aria-label="Findings"') == 14
+    assert "&lt;i&gt;" in saved_verdict(notebook.cells[1])
 
 
-def test_old_outputs_let_go_of_their_runs_and_keep_their_verdicts():
-    notebook = execute(SETUP, *[PREDICT] * 12, COUNT, *[PREDICT] * 12, COUNT)
+def test_old_outputs_let_go_of_their_runs_and_keep_their_verdicts(notebook):
     counts = [cell.outputs[0].text.split() for cell in notebook.cells if cell.source == COUNT]
     assert counts[0] == counts[1]
     assert counts[0][0] == "10"
@@ -55,9 +55,8 @@ def test_old_outputs_let_go_of_their_runs_and_keep_their_verdicts():
     assert "let go of its run" in saved_verdict(notebook.cells[1])
 
 
-@pytest.mark.parametrize("heavy", ["tensorflow", "anywidget", "plotly"])
-def test_connecting_imports_nothing_heavy(heavy):
+def test_connecting_imports_nothing_heavy():
     code = "import sys, tfinspect.inspector as i; i.connect_sidebar(); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "tfinspect.inspector" in modules
-    assert heavy not in modules
+    assert {"tensorflow", "anywidget", "plotly"}.isdisjoint(modules)

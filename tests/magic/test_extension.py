@@ -27,7 +27,11 @@ bad[5, 1] = -1
 """
 
 
-@pytest.fixture(scope="module", params=["current", "colab"])
+# One worker takes all the tests of a kernel, so that no other has to start it too.
+HOSTS = [pytest.param(host, marks=pytest.mark.xdist_group(host)) for host in ("current", "colab")]
+
+
+@pytest.fixture(scope="module", params=HOSTS)
 def started(request, tmp_path_factory):
     old = request.param == "colab"
     environment = colab_environment(tmp_path_factory.mktemp("packages")) if old else {}
@@ -172,9 +176,12 @@ def test_on_watches_every_call_and_shows_only_errors(kernel):
     assert "was not on" in kernel.run("%tfinspect --off").text
 
 
-def test_reloading_the_extension_ends_on(kernel):
-    kernel.run("%tfinspect --on\n%reload_ext tfinspect")
-    assert kernel.run("fit(bad);").inspectors == 0
+def test_on_outlasts_a_reload_and_an_unload_says_that_it_ends(kernel):
+    kernel.run("%tfinspect --on --ignore log\n%reload_ext tfinspect")
+    assert kernel.run("fit(bad);").inspectors == 1
+    assert kernel.evaluate("tfinspect.last().ignored") == ("log",)
+    assert "is off" in kernel.run("%unload_ext tfinspect").text
+    assert "was not on" in kernel.run("%load_ext tfinspect\n%tfinspect --off").text
 
 
 @pytest.fixture

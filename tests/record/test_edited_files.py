@@ -66,7 +66,7 @@ def edits(saved, count):
 
 
 def ask(method, run, **params):
-    request = {"method": method, "params": {"run": registry.of(run).key, **params}}
+    request = {"method": method, "params": {"run": registry.inspection_of(run).key, **params}}
     reply, _ = protocol.answer(request)
     assert "Error" not in reply.get("error", "")  # An unforeseen one is named by its class.
     json.dumps(reply, allow_nan=False)

@@ -1,6 +1,7 @@
 """What the view needs: a scan of a faulty call's own data, and a faulty row as it was given."""
 
 import gc
+import weakref
 
 import keras
 import numpy as np
@@ -39,6 +40,26 @@ def test_a_run_scans_its_own_data_for_as_long_as_the_user_holds_it():
     assert not source.can_scan(step)
     with pytest.raises(NotKeptError, match="data no longer exists"):
         source.scan(step, seen.append)
+
+
+@pytest.mark.parametrize("form", ["pipeline", "slices"])
+def test_data_that_is_derived_in_the_call_is_scanned_while_its_source_lives(form):
+    model, (x, y) = net(), table()
+    x[[12, 95], 1] = np.nan
+    if form == "pipeline":
+        source = tf.data.Dataset.from_tensor_slices((x, y))
+        run, samples = fitted(model, source.shuffle(100).batch(10)), (12, 95)
+    else:
+        source = x.copy()
+        run, samples = fitted(model, source[10::5], y[10::5]), (17,)
+    gc.collect()
+    assert run.source.scan(run.origin.recorded, lambda state: True).origin.samples == samples
+
+    reference = weakref.ref(source)
+    del source
+    gc.collect()
+    assert reference() is None
+    assert not run.source.can_scan(run.origin.recorded)
 
 
 def test_a_frames_cells(tmp_path):

@@ -1,6 +1,7 @@
 """The kernel's end of the link to the JupyterLab extension. `labextension/link.ts` is the other."""
 
 import contextlib
+import gc
 import itertools
 import threading
 import time
@@ -13,9 +14,10 @@ from tfinspect.inspector.text import Json
 
 _TARGET = "tfinspect"
 _GREETING = {"event": "connected"}
-_CHANGING = ("replay", "restore", "scan")
+_CHANGING = ("replay", "resume", "restore", "scan")
 _POLL_SECONDS = 0.5
 _POLLS_PER_GREETING = 4
+_IDLE_POLLS_BEFORE_COLLECTING = 3
 
 _lock = threading.RLock()
 _listeners: list[Callable[[], None]] = []
@@ -25,6 +27,7 @@ _heard = True
 
 
 def connect() -> None:
+    """Open the comms that the extension looks for, and start watching the runs for changes."""
     with _lock:
         if _listeners or not kernel.has_front_end():
             return
@@ -34,6 +37,7 @@ def connect() -> None:
         events = _open("events")
         _listeners.append(lambda: events.send({"event": "changed"}))
     kernel.track_cells(after_each=announce)
+    history.listen(kernel.note_new_run)
     history.listen(lambda run: announce())
     threading.Thread(target=_poll, args=[events], name="tfinspect-inspector", daemon=True).start()
     events.send(_GREETING)
@@ -47,6 +51,7 @@ def listen(listener: Callable[[], None]) -> None:
 
 
 def respond(request: Json, send: Callable[[Json, list[bytes]], None]) -> None:
+    """Answer one request with `send`, and tell the other views if it changed anything."""
     global _heard
     _heard = True
     send(*protocol.answer(request))
@@ -56,7 +61,10 @@ def respond(request: Json, send: Callable[[Json, list[bytes]], None]) -> None:
 
 
 def announce(only_if_heard: bool = False) -> None:
-    """Tell the views if anything changed. It runs amid the user's code, so it never raises."""
+    """Tell the views if anything changed. It runs amid the user's code, so it never raises.
+
+    With `only_if_heard`, it stays silent if no view answered the last time: then none is open.
+    """
     global _announced, _heard
     with contextlib.suppress(Exception):
         inspections = registry.prune()
@@ -70,14 +78,26 @@ def announce(only_if_heard: bool = False) -> None:
 
 
 def _poll(events: Any) -> None:
-    """Training is never asked to report. With no view open, no change is announced either."""
+    """Look for changes twice a second, so that training never has to call the view."""
+    cells, idle_polls = 0, 0
     for count in itertools.count(1):
         time.sleep(_POLL_SECONDS)
+        is_idle = cells == kernel.cells_ended() and not kernel.cell_runs_elsewhere()
+        cells, idle_polls = kernel.cells_ended(), idle_polls + 1 if is_idle else 0
+        if idle_polls == _IDLE_POLLS_BEFORE_COLLECTING:
+            _free_discarded_models()
         announce(only_if_heard=True)
         # A page that opens amid a cell has to be told: asking makes the kernel look idle.
         if count % _POLLS_PER_GREETING == 0 and kernel.lab_cell_runs():
             with contextlib.suppress(Exception):
                 events.send(_GREETING)
+
+
+def _free_discarded_models() -> None:
+    """A model that no variable holds lingers in reference cycles, and its buttons with it."""
+    inspections = registry.prune().values()
+    if any(each.restore.offered or each.search.offered for each in inspections):
+        gc.collect()
 
 
 def _open(name: str) -> Any:

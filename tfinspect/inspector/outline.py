@@ -24,11 +24,13 @@ class Item:
     dumps: list[Dump] = field(default_factory=list)
     """An op's dumps. For a layer, its output."""
     ops: int = 0
+    """How many ops a phase or a layer holds, bookkeeping aside."""
     nan: bool = False
+    """Whether any dump in or under this row holds a NaN. `inf` is the same for infinities."""
     inf: bool = False
     words: str = ""
-    """What the filter searches, one to a line: an op's name, type, layer and variable, and the
-    classes of the layers around it."""
+    """What the filter searches, one to a line: the names of an op and of its tensor, its type,
+    layer and variable, and the classes of the layers around it."""
 
     def lineage(self) -> Iterator[Item]:
         """This item and those around it, innermost first."""
@@ -64,6 +66,7 @@ class Outline:
         self.step = step
         self.trace = step.trace
         self.groups: dict[tuple[Phase, str | None], Item] = {}
+        """The rows of the layers, by phase and path. A phase's own row has the path `None`."""
         self.ops: list[Item] = []
         self.item_of: list[Item] = []
         """The op of each dump, by the dump's index."""
@@ -78,17 +81,24 @@ class Outline:
             op.inf = op.inf or summary.posinf > 0 or summary.neginf > 0
             self.item_of.append(op)
         self.roots = [self.groups[phase, None] for phase in PHASES if (phase, None) in self.groups]
-        flowing = _flowing(self.trace.dumps)
+        from_data = _made_from_data(self.trace.dumps)
         for root in self.roots:
             _sum_up(root)
-            _put_in_order(root, flowing)
+            _put_in_order(root, from_data)
 
     def _add_op(self, dump: Dump) -> Item:
         node = dump.node
         group = self._group(node.phase, node.layer_path)
         label = op_label(dump) + (f":{dump.output_slot}" if dump.output_slot else "")
         op = Item(f"op {dump.index}", "op", label, node.phase, group, node.layer_path)
-        own = (node.name, node.op_type, node.layer, node.layer_path, node.variable)
+        own = (
+            node.name,
+            dump.tensor_name,
+            node.op_type,
+            node.layer,
+            node.layer_path,
+            node.variable,
+        )
         op.words = "\n".join(filter(None, (*own, group.words))).lower()
         group.children.append(op)
         self.ops.append(op)
@@ -147,26 +157,27 @@ def _output(group: Item, dumps: list[Dump]) -> Dump:
     return next(filter(leaves, values), values[0])
 
 
-def _flowing(dumps: Sequence[Dump]) -> set[int]:
+def _made_from_data(dumps: Sequence[Dump]) -> set[int]:
     """The indexes of the dumps that do not follow from weights and constants alone."""
-    flowing: set[int] = set()
+    from_data: set[int] = set()
     for dump in dumps:
         is_data = not (dump.input_indexes or dump.node.variable or dump.node.bookkeeping)
-        if is_data or not flowing.isdisjoint(dump.input_indexes):
-            flowing.add(dump.index)
-    return flowing
+        if is_data or not from_data.isdisjoint(dump.input_indexes):
+            from_data.add(dump.index)
+    return from_data
 
 
-def _put_in_order(item: Item, flowing: set[int]) -> tuple[bool, bool, int]:
-    """Sort a group's rows, and give its own place: where it first hands the data on, if it does.
+def _put_in_order(item: Item, from_data: set[int]) -> tuple[bool, bool, int]:
+    """Sort the rows under `item` in the order in which the data passes them. Gives its sort key.
 
-    A layer's first op will not do: TensorFlow may read its weights or its mask long before.
+    A layer stands where it first hands data on to another, or else where it first touches any.
+    Its first op will not do: TensorFlow may read its weights or its mask long before.
     """
     if item.kind == "op":
         dump = item.dumps[0]
-        flows = dump.index in flowing
+        flows = dump.index in from_data
         return not (flows and _is_handed_on(dump)), not flows, dump.index
-    places = {child: _put_in_order(child, flowing) for child in item.children}
+    places = {child: _put_in_order(child, from_data) for child in item.children}
     item.children.sort(key=lambda child: places[child][-1])
     return min(places.values())
 

@@ -1,23 +1,24 @@
 """The view's requests and their answers. `labextension/protocol.ts` has the types."""
 
-import gc
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from tfinspect import history, progress
-from tfinspect.inspector import actions, given, kernel, registry
-from tfinspect.inspector.depth import depth
-from tfinspect.inspector.heatmap import heatmap
-from tfinspect.inspector.inspection import main_calls
-from tfinspect.inspector.search import is_scan
-from tfinspect.inspector.text import Json
-from tfinspect.inspector.view import view
-from tfinspect.record import NotKeptError, Step
+from tfinspect.inspector import kernel, registry, samples
+from tfinspect.inspector.inspection import Inspection, main_calls
+from tfinspect.inspector.overview import depth, timeline
+from tfinspect.inspector.tensor import heatmap, tensor
+from tfinspect.inspector.text import PHASES, Json
+from tfinspect.inspector.tree import Tree
+from tfinspect.inspector.verdict import verdict
+from tfinspect.record import NotKeptError
 from tfinspect.record.histogram import histogram
 from tfinspect.run import Run
 
 STATIC = Path(__file__).parent / "static"
+_MOST_ROWS = 300
 
 
 def answer(request: Json) -> tuple[Json, list[bytes]]:
@@ -40,9 +41,10 @@ def answer(request: Json) -> tuple[Json, list[bytes]]:
 
 
 def _runs() -> list[Json]:
+    """The sidebar's list, oldest first."""
     runs = history.recent()
     # The sidebar follows the latest run, and must not leave the one whose button began a scan.
-    if _is_scanning() and is_scan(next(reversed(runs.values()))):
+    if _is_scanning() and samples.is_scan(next(reversed(runs.values()))):
         runs.popitem()
     return [_entry(number, run) for number, run in runs.items()]
 
@@ -54,7 +56,7 @@ def _is_scanning() -> bool:
 def _entry(number: int, run: Run) -> Json:
     call = next(reversed(main_calls(run)), None)
     return {
-        "key": registry.of(run).key,
+        "key": kernel.key_of(run),
         "number": number,
         "call": call
         and {
@@ -69,50 +71,89 @@ def _entry(number: int, run: Run) -> Json:
 
 
 def _view(run: str, todo: list[Json], start: int, count: int, jumps: int | None) -> Json:
+    """Carry out the actions in `todo`, and give everything on screen except tensor values.
+
+    So a click costs one round trip, and one request restores a reloaded page. The view gets `count`
+    rows of the tree from `start` or, if it has not made the latest jump, those around the cursor.
+    """
     inspection = registry.by_key(run)
     with inspection.lock:
         for action in todo:
-            inspection.catch_up()
-            actions.perform(inspection, action)
-        return view(inspection, start, count, jumps)
+            inspection.perform(action)
+        inspection.catch_up()
+        shown, step, tree = inspection.run, inspection.step, inspection.tree
+        selected = tree and tree.selected
+        return {
+            "verdict": verdict(shown),
+            "restore": inspection.restore.describe(),
+            "restore_refusal": inspection.restore.refusal,
+            "undo_ignore": inspection.switches.undoable,
+            "timeline": timeline(shown, inspection.call),
+            "search": inspection.search.describe(),
+            "active": shown.source.active,
+            "busy": kernel.cell_runs_elsewhere(),
+            "interrupted": any(call.interrupted for call in shown.calls),
+            "ignored": shown.ignored,
+            "step": step and step.order,
+            "unreplayed": sum(not shown.source.is_replayed(other) for other in shown.steps),
+            "filter": asdict(inspection.filter),
+            "jumps": inspection.jumps,
+            "tree": tree and _rows(inspection, tree, start, count, jumps != inspection.jumps),
+            "tensor": tree and selected and tensor(inspection, tree, selected),
+        }
+
+
+def _rows(inspection: Inspection, tree: Tree, start: int, count: int, jump: bool) -> Json:
+    total, cursor, count = len(tree.rows), tree.position(), min(count, _MOST_ROWS)
+    if jump:
+        start = (cursor or 0) - count // 2
+    start = max(0, min(start, total - count))
+    is_ignored = inspection.run.is_ignored
+    # A chip that is on stays in a step without its phase, so that it can be turned off.
+    chips = {root.phase for root in tree.outline.roots}.union(inspection.filter.phases)
+    return {
+        "total": total,
+        "start": start,
+        "rows": tree.describe(start, start + count, is_ignored),
+        "cursor": cursor,
+        # It holds the keyboard's focus, so it stays in the page when it is scrolled away.
+        "cursor_row": None if cursor is None else tree.describe(cursor, cursor + 1, is_ignored)[0],
+        "phases": [{"phase": phase, "label": PHASES[phase]} for phase in PHASES if phase in chips],
+        "size": len(tree.outline.trace.dumps),
+        "matches": tree.matches.count,
+        "hidden": tree.matches.hidden,
+        "error": tree.matches.error,
+        "notes": tree.outline.trace.notes,
+    }
 
 
 def _replay(run: str, everything: bool) -> None:
-    """This can take seconds, so it leaves the inspection unlocked."""
+    """Replay the step in view, or all. That can take seconds, so the inspection stays unlocked."""
     inspection = registry.by_key(run)
     for step in inspection.run.steps if everything else filter(None, [inspection.step]):
         inspection.run.source.trace(step)
 
 
-def _restore(run: str, step: int, confirmed: bool) -> bool:
-    """Whether it was done. Unless `confirmed`, it is not done if that would lose later training."""
-    if kernel.cell_runs_elsewhere():
-        raise RuntimeError("A cell is running and may be using the model. Restore after it ends.")
-    if _is_scanning():
-        raise RuntimeError("A scan is running and may be using the model. Restore after it ends.")
-    gc.collect()  # A discarded model lingers in reference cycles, and would be restored in vain.
+def _resume(run: str) -> None:
+    """Go on with a search for the faulty step that the user interrupted."""
+    registry.by_key(run).run.source.resume()
+
+
+def _restore(run: str, step: int, confirmed: bool) -> str:
     inspection = registry.by_key(run)
     with inspection.lock:
-        target = inspection.run.restore_target()
-        if target is None or target.order != step:
-            raise RuntimeError("The findings have changed, so nothing was restored.")
-        if not confirmed and _would_lose_training(inspection.run, target):
-            return False
-        inspection.run.restore(target)
-        inspection.edits += 1
-    return True
+        return inspection.restore.press(step, confirmed, _model_user)
 
 
-def _would_lose_training(run: Run, target: Step) -> bool:
-    if not run.source.can_restore(target):
-        return False
-    # A watched function's call has no end to compare with, so any later step counts.
-    went_on = target.call == "function" and target.owner.step_count > target.number + 1
-    return went_on or run.source.has_trained_since(target)
+def _model_user() -> str | None:
+    """What is running now, and may be using a model."""
+    if kernel.cell_runs_elsewhere():
+        return "A cell"
+    return "A scan" if _is_scanning() else None
 
 
 def _scan(run: str) -> None:
-    """This can take minutes, so it leaves the inspection unlocked."""
+    """Find all bad samples. That can take minutes, so the inspection stays unlocked."""
     registry.by_key(run).search.scan()
 
 
@@ -122,12 +163,12 @@ def _samples(run: str) -> Json | None:
 
 def _given(run: str) -> Json | str | None:
     lead = registry.by_key(run).run.lead
-    return "not kept" if lead and given.would_recompute(lead) else _recompute_given(run)
+    return "not kept" if lead and samples.row_needs_replay(lead) else _recompute_given(run)
 
 
 def _recompute_given(run: str) -> Json | None:
     lead = registry.by_key(run).run.lead
-    return given.given(lead) if lead else None
+    return samples.faulty_row(lead) if lead else None
 
 
 def _depth(run: str) -> Json | None:
@@ -137,15 +178,18 @@ def _depth(run: str) -> Json | None:
 
 
 def _values(run: str, step: int, dump: int, bins: bool, window: Json) -> Json | None:
-    """`None` if that takes a replay, which must be asked for where it can be interrupted."""
-    chosen = actions.dump_at(registry.by_key(run), step, dump)
+    """A dump's histogram and heatmap, or `None` if its value was not kept.
+
+    The view then sends `recompute`, in turn with the cells, where an interrupt can reach it.
+    """
+    chosen = registry.by_key(run).dump_at(step, dump)
     if chosen.step.source.would_recompute(chosen):
         return None
     return _recompute(run, step, dump, bins, window)
 
 
 def _recompute(run: str, step: int, dump: int, bins: bool, window: Json) -> Json:
-    chosen = actions.dump_at(registry.by_key(run), step, dump)
+    chosen = registry.by_key(run).dump_at(step, dump)
     array = chosen.get_tensor()
     return {
         "histogram": histogram(array, chosen.summary) if bins else None,
@@ -161,6 +205,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "runs": _runs,
     "view": _view,
     "replay": _replay,
+    "resume": _resume,
     "restore": _restore,
     "scan": _scan,
     "samples": _samples,

@@ -1,8 +1,9 @@
-"""The inspections of this kernel. It holds no more runs than the history and the last outputs."""
+"""The inspections of this kernel: one for each run that is recent or was lately displayed."""
 
 import threading
 
 from tfinspect import history
+from tfinspect.inspector import kernel
 from tfinspect.inspector.inspection import Inspection
 from tfinspect.run import Run
 
@@ -13,28 +14,34 @@ _shown: list[Run] = []
 
 class GoneError(LookupError):
     def __init__(self) -> None:
-        super().__init__("The kernel no longer holds this run. Run the cell again to inspect it.")
+        super().__init__(
+            f"The kernel no longer holds this run: it keeps the last {history.KEPT_RUNS}. "
+            "Run the cell again to inspect it."
+        )
 
 
-def of(run: Run) -> Inspection:
+def inspection_of(run: Run) -> Inspection:
     with _lock:
-        inspection = next((i for i in _inspections.values() if i.run is run), None)
-        inspection = inspection or Inspection(run)
-        return _inspections.setdefault(inspection.key, inspection)
+        if (key := kernel.key_of(run)) not in _inspections:
+            _inspections[key] = Inspection(run)
+        return _inspections[key]
 
 
 def by_key(key: str) -> Inspection:
-    try:
-        return _inspections[key]
-    except KeyError:
-        raise GoneError from None
+    """The inspection of the run with this `kernel.key_of`. Raises `GoneError` if there is none."""
+    if inspection := _inspections.get(key):
+        return inspection
+    for run in history.recent().values():
+        if kernel.key_of(run) == key:
+            return inspection_of(run)
+    raise GoneError
 
 
 def keep_shown(run: Run) -> Inspection:
-    """An old run that is displayed again stays alive as if it were new."""
+    """The inspection of a run that is being displayed. An old run then lives as if it were new."""
     with _lock:
         _shown[:] = [*(other for other in _shown if other is not run), run][-history.KEPT_RUNS :]
-    return of(run)
+    return inspection_of(run)
 
 
 def prune() -> dict[str, Inspection]:

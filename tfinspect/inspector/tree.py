@@ -1,16 +1,57 @@
-"""The tree of one step as a list of rows: what is filtered, unfolded, selected and marked."""
+"""The tree of one step as a list of rows: what is filtered, unfolded, selected and marked.
 
+`outline.py` builds the nesting once for each step. This module holds what the user has done to it.
+"""
+
+import math
+import time
 from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass
 
-from tfinspect.inspector import filter as filtering
 from tfinspect.inspector import text
-from tfinspect.inspector.filter import Filter, Matches
 from tfinspect.inspector.outline import Item, Outline
 from tfinspect.inspector.text import Json
 from tfinspect.record import Dump, Finding
 
+_REGEX_SECONDS = 0.5
+_MOST_REPEATS = 20_000
+
+
+@dataclass(frozen=True, slots=True)
+class Filter:
+    """What the filter box and its chips say."""
+
+    text: str = ""
+    non_finite: bool = False
+    phases: tuple[str, ...] = ()
+    bookkeeping: bool = False
+
+    @property
+    def unfolds(self) -> bool:
+        """Whether it searches for ops, so that every match should be in sight."""
+        return bool(self.text.strip()) or self.non_finite
+
+
+@dataclass(frozen=True, slots=True)
+class Matches:
+    """What a filter lets through."""
+
+    items: set[Item]
+    """The matching ops, and the groups around them."""
+    count: int
+    hidden: int
+    """Further matches that are bookkeeping."""
+    error: str | None
+    """Why the regular expression could not be used."""
+
 
 class Tree:
+    """One step's outline as the user sees it: the cursor, the folds, the filter and the marks.
+
+    The cursor is a row, and `selected` is the dump in the tensor pane. They differ on a layer's
+    row, which stands for its output, and on a loop's, which stands for one iteration.
+    """
+
     def __init__(self, outline: Outline) -> None:
         self.outline = outline
         self.cursor: Item | None = None
@@ -18,6 +59,7 @@ class Tree:
         self._filter = Filter()
         self._origin: Dump | None = None
         self.carriers: frozenset[int] = frozenset()
+        """The indexes of the dumps that carried the value from the origin to the harm."""
         self.trail: dict[int, tuple[int, ...]] = {}
         """The unfit element of each dump on the trail, from the source to the origin."""
         self._carrying: set[Item] = set()
@@ -26,19 +68,21 @@ class Tree:
         self._open: set[Item] = set()
         self._flipped_in_search: set[Item] = set()
         self._pinned: set[Item] = set()
+        """A bookkeeping op that a link has led to, which is shown although the others are not."""
         self._matches: Matches | None = None
         self._rows: list[Item] | None = None
 
     @property
     def matches(self) -> Matches:
         if self._matches is None:
-            self._matches = filtering.apply(
+            self._matches = _apply_filter(
                 self._filter, self.outline, self._carrying | self._on_trail | self._pinned
             )
         return self._matches
 
     @property
     def rows(self) -> list[Item]:
+        """The rows that are neither filtered out nor folded away, from top to bottom."""
         if self._rows is None:
             self._rows = []
             self._flatten(self.outline.roots, self._rows)
@@ -106,6 +150,7 @@ class Tree:
         return next((item for item in self.rows if item.key == key), None)
 
     def describe(self, start: int, stop: int, is_ignored: Callable[[str], bool]) -> list[Json]:
+        """The rows from `start` to `stop`, as the view draws them."""
         places: dict[Item | None, dict[Item, int]] = {}
         described = []
         for item in self.rows[start:stop]:
@@ -178,7 +223,8 @@ class Tree:
         return "source" if is_source else "trail"
 
     def _representative(self, item: Item) -> Dump:
-        """Of a folded loop's dumps: a marked one, the iteration in view, or the first bad one."""
+        """The dump that a row selects. A folded loop has many, and the first of these wins: the
+        selected one, a marked one, that of the iteration in view, the first non-finite one."""
         now = self.selected
         tests: tuple[Callable[[Dump], bool], ...] = (
             lambda d: d is now,
@@ -190,6 +236,7 @@ class Tree:
         return next((dump for test in tests for dump in item.dumps if test(dump)), item.dumps[0])
 
     def _detail(self, item: Item) -> str:
+        """The grey text after a row's label: its shape and dtype, or what it holds."""
         if item.kind == "phase":
             ruined = sum(harm.role == "weight" for harm in self.outline.trace.harms)
             if item.phase == "update" and ruined:
@@ -225,3 +272,54 @@ def _badges(item: Item) -> list[str]:
     if item.nan and not (badges and badges[0].startswith("NaN")):
         return ["NaN", *badges]
     return badges or (["∞"] if item.inf else [])
+
+
+def _apply_filter(wanted: Filter, outline: Outline, at_fault: set[Item]) -> Matches:
+    """The rows that a filter lets through. Bookkeeping ops that are `at_fault` count as others."""
+    ops = outline.ops
+    if wanted.phases:
+        ops = [op for op in ops if op.phase in wanted.phases]
+    if wanted.non_finite:
+        ops = [op for op in ops if op.nan or op.inf]
+    text, error = wanted.text.strip(), None
+    if len(text) > 2 and text.startswith("/") and text.endswith("/"):
+        ops, error = _search(text[1:-1], ops)
+    elif text:
+        for word in text.lower().split():
+            ops = [op for op in ops if word in op.words]
+    matched = len(ops)
+    if not wanted.bookkeeping:
+        ops = [op for op in ops if not op.dumps[0].node.bookkeeping or op in at_fault]
+    items = set(ops)
+    for parent in {op.parent for op in ops}:
+        items.update(parent.lineage() if parent else ())
+    if not wanted.unfolds:
+        # A layer that only reshapes constants still has a switch to offer.
+        groups = outline.groups.values()
+        items.update(g for g in groups if not wanted.phases or g.phase in wanted.phases)
+    return Matches(items, len(ops), matched - len(ops), error)
+
+
+def _search(expression: str, ops: list[Item]) -> tuple[list[Item], str | None]:
+    """The ops that match a regular expression, or all of them and why it could not be used."""
+    import regex  # Unlike `re`, it has a time limit, and lets other threads run.
+
+    # Compiling has no time limit, and writes out each counted repeat.
+    counts = regex.findall(r"\{\s*(\d+)", expression)
+    if math.prod(max(1.0, float(count)) for count in counts) > _MOST_REPEATS:
+        return ops, "This regular expression repeats too much. Use + or * in place of {n}."
+    deadline = time.monotonic() + _REGEX_SECONDS
+    try:
+        pattern = regex.compile(expression, regex.IGNORECASE | regex.MULTILINE)
+        return [op for op in ops if pattern.search(op.words, timeout=_seconds_left(deadline))], None
+    except TimeoutError:
+        return ops, "This regular expression takes too long. Avoid a repeat inside a repeat."
+    except (regex.error, OverflowError, RecursionError, ValueError) as problem:
+        return ops, f"Not a valid regular expression: {problem}."
+
+
+def _seconds_left(deadline: float) -> float:
+    seconds = deadline - time.monotonic()
+    if seconds <= 0:
+        raise TimeoutError
+    return seconds

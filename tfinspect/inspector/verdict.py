@@ -13,26 +13,30 @@ from tfinspect.run import Run
 
 _MOST_FINDINGS = 50
 _HOPS_AT_EACH_END = 8
-_COLOURS = {"error": "#d32f2f", "healthy": "#388e3c"}
+_COLOURS = {"error": "#d32f2f", "warning": "#b26a00", "healthy": "#388e3c"}
 
 
 def verdict(run: Run) -> Json:
-    """Never replays, so it is ready at once."""
-    findings, calls = run.known_findings, run.calls
-    lead = run.lead
-    others = [finding for finding in findings if finding is not lead]
+    """The headline, the leading error and the other findings. It never waits for a replay."""
+    run.source.refresh()
+    calls, lead, (status, title) = run.calls, run.lead, run.headline
+    others = [finding for finding in run.known_findings if finding is not lead]
     counts = Counter(finding.severity for finding in others)
-    status, title = _headline(run, lead)
-    outcomes = list(dict.fromkeys(filter(None, map(diagnose.outcome, calls))))
+    watched = diagnose.watched(calls)
+    may_begin = kernel.began_in_this_cell(run) and kernel.cell_runs_elsewhere()
+    if not any(call.step_count for call in calls) and (may_begin or run.source.active):
+        status, title, watched = "running", "Watching: no step has run yet", ""
+    outcomes = diagnose.outcomes(calls)
     # Only the latest few fit, but a warning is never among those left out.
     warnings = [diagnose.outcome(call) for call in calls if diagnose.skips_too_many(call)][-1:]
+    told = (text for text in outcomes if text in outcomes[-3:] or text.endswith(tuple(warnings)))
     return {
         "status": status,
         "title": title,
         "lead": lead and describe(lead, run),
-        "watched": diagnose.watched(calls),
+        "watched": watched,
         "unwatched": " ".join(run.unwatched),
-        "outcome": " ".join(o for o in outcomes if o in warnings or o in outcomes[-3:]),
+        "outcome": " ".join(told),
         "outcome_warns": bool(warnings),
         "skipped": any(call.skipped for call in calls),
         "others": [describe(finding, run) for finding in others[:_MOST_FINDINGS]],
@@ -41,17 +45,18 @@ def verdict(run: Run) -> Json:
             for severity, count in counts.items()
         ),
         "warned": "warning" in counts or "error" in counts,
-        "restore": _restorable(run),
     }
 
 
 def finding_key(finding: Finding) -> str:
+    """What a click names a finding by. It stays the same when the findings are derived anew."""
     step = finding.recorded.order if finding.recorded else ""
     dump = finding.dump.index if finding.dump else ""
     return f"{finding.kind} {step} {dump} {finding.layer_path} {finding.site} {finding.title}"
 
 
 def source(site: Site | None) -> Json | None:
+    """A line of the user's code, with what the page needs to find its cell."""
     if site is None:
         return None
     # The cell numbers of a loaded run are those of another kernel, whose files this one lacks.
@@ -67,7 +72,10 @@ def source(site: Site | None) -> Json | None:
 
 
 def saved_html(described: Json, name: str, note: str) -> str:
-    """Inline styles only: JupyterLab strips style sheets from a notebook it does not trust."""
+    """A `verdict` as the HTML that stays in the notebook, with the class `name` and a footnote.
+
+    Its styles are inline, since JupyterLab strips style sheets from a notebook it does not trust.
+    """
     lead = described["lead"]
     colour = _COLOURS.get(described["status"], "#757575")
     title = _html_title(lead) if lead else escape(described["title"])
@@ -87,21 +95,6 @@ def saved_html(described: Json, name: str, note: str) -> str:
         f'<section class="tfinspect-saved {name} tex2jax_ignore mathjax_ignore" role="region" '
         f'aria-label="Findings" style="{style}">{"".join(parts)}</section>'
     )
-
-
-def _headline(run: Run, lead: Finding | None) -> tuple[str, str]:
-    calls = run.calls
-    if lead is not None:
-        return "error", headline(lead, calls)
-    if run.source.active:
-        return "running", "Watching: no error so far"
-    if run.unwatched:
-        return "unknown", "Not fully watched"
-    if not any(call.step_count for call in calls):
-        return "unknown", "Nothing was watched"
-    if any(call.raised for call in calls):
-        return "unknown", "No error in the steps that were watched"
-    return "healthy", "No errors found"
 
 
 def describe(finding: Finding, run: Run) -> Json:
@@ -126,7 +119,7 @@ def describe(finding: Finding, run: Run) -> Json:
 
 
 def may_blame_samples(finding: Finding) -> bool:
-    """Not where the weights are at fault, which fail on sound rows too."""
+    """Whether a row of the data can be to blame. Bad weights fail on healthy rows too."""
     by_weights = finding.cause in ("weight", "divergence", "callback") or finding.phase == "weights"
     return bool(finding.samples) or not by_weights
 
@@ -150,15 +143,6 @@ def _trail(dumps: tuple[Dump, ...]) -> list[Json]:
         for hop, dump in enumerate(dumps)
         if min(hop, len(dumps) - 1 - hop) < _HOPS_AT_EACH_END
     ]
-
-
-def _restorable(run: Run) -> Json | None:
-    step = run.restore_target()
-    if step is None or step.call not in ("fit", "function") or run.source.active:
-        return None
-    if not run.source.can_restore(step):
-        return None
-    return {"step": step.order, "number": step.number, "model": step.owner.model}
 
 
 def _html_title(finding: Json) -> str:

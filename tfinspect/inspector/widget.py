@@ -21,7 +21,7 @@ _outputs: list["Output"] = []
 
 
 class InspectorWidget(anywidget.AnyWidget):
-    """Holds no run and no tensor, so that a notebook which saves its widgets stays small."""
+    """The host of the view. It holds no tensor, so a notebook that saves it stays small."""
 
     _esm = (STATIC / "widget.js").read_text(encoding="utf-8")
     _css = (STATIC / "widget.css").read_text(encoding="utf-8")
@@ -34,6 +34,8 @@ class InspectorWidget(anywidget.AnyWidget):
 
 
 class Output:
+    """One displayed run: the widget, and the HTML verdict that is kept in step with it."""
+
     def __init__(self, run: Run) -> None:
         inspection = registry.keep_shown(run)
         self.key, self.revision = inspection.key, inspection.revision
@@ -79,6 +81,7 @@ def show(run: Run) -> None:
 
 
 def _refresh() -> None:
+    """Update the outputs whose runs have changed, and close those whose runs were let go."""
     with _lock:
         alive = registry.prune()
         for output in list(_outputs):

@@ -11,7 +11,7 @@ from typing import Any
 from IPython.core.error import UsageError
 
 _FLAGS = ("--no-stop", "--on", "--off")
-_EXAMPLES = {
+_EXAMPLE_VALUES = {
     "--ignore": "hide_padding,block_*",
     "--steps": "10,200",
     "--memory": "512MiB",
@@ -23,7 +23,7 @@ _WORD = r"""(?:"[^"]*"|'[^']*'|[^\s"'])+"""
 _ITEM = r"""(?:"[^"]*"|'[^']*'|[^\s"',])+"""
 _UNIT = r"(?i:[kmgt]i?b?|b)"
 _OPTION = re.compile(r"(--[^\s=]*)(\s*=)?\s*")
-_PATH = re.compile(rf"{_WORD}(?=\s|$)")
+_ONE = re.compile(rf"{_WORD}(?=\s|$)")
 _LIST = re.compile(rf"{_ITEM}(?:\s*,\s*(?!--){_ITEM})*,?(?=\s|$)")
 _SIZE = re.compile(rf"""(["']?)(\d[\d_]*(?:\.\d*)?(?:e\d+)?)(?:\s*({_UNIT}))?\1(?=\s|$)""")
 
@@ -46,7 +46,7 @@ def parse(line: str) -> Arguments:
         name, rest = option[1], rest[option.end() :]
         if name == "--":
             break
-        if name in _EXAMPLES:
+        if name in _EXAMPLE_VALUES:
             rest = _take_value(arguments.options, name, rest)
         elif name not in _FLAGS:
             raise UsageError(_unknown(name))
@@ -62,9 +62,8 @@ def parse(line: str) -> Arguments:
 
 def _take_value(options: dict[str, Any], name: str, text: str) -> str:
     """Reads the option's value off the front of `text`, and gives back the rest."""
-    value = {"--memory": _SIZE, "--save-to": _PATH, "--on-error": _PATH}.get(name, _LIST).match(
-        text
-    )
+    pattern = {"--memory": _SIZE, "--save-to": _ONE, "--on-error": _ONE}.get(name, _LIST)
+    value = pattern.match(text)
     if value is None or text.startswith(("--", "#")):
         raise _malformed(name, text)
     if name == "--memory":
@@ -96,11 +95,11 @@ def _bytes(number: str, unit: str) -> int:
 
 def _malformed(name: str, text: str) -> UsageError:
     received = f"cannot read {text!r}" if text else "needs a value"
-    return UsageError(f"{name} {received}. Write it like this: {name} {_EXAMPLES[name]}")
+    return UsageError(f"{name} {received}. Write it like this: {name} {_EXAMPLE_VALUES[name]}")
 
 
 def _unknown(name: str) -> str:
-    known = [*_EXAMPLES, *_FLAGS]
+    known = [*_EXAMPLE_VALUES, *_FLAGS]
     close = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
     hint = f" Did you mean {close[0]}?" if close else ""
     return f"Unknown option {name}.{hint} The options are {', '.join(known)}."

@@ -11,12 +11,15 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Compiled:
+    """A magic's code. Its last expression is kept apart, since that gives the cell's value."""
+
     statements: CodeType
     last_expression: CodeType | None
     silenced: bool
+    """Whether it ends in a semicolon, which hides the value."""
 
     def run(self, global_ns: dict[str, Any], local_ns: Any) -> Any:
-        """Gives back the last value, as a cell does."""
+        """Run the code, and give its last value as a cell does."""
         __tracebackhide__ = True
         exec(self.statements, global_ns, local_ns)
         if self.last_expression is None:
@@ -26,7 +29,7 @@ class Compiled:
 
 
 def compile_code(shell: Any, code: str, *, below_magic: bool) -> Compiled:
-    """`below_magic` tells a cell's body from a statement on the magic's own line."""
+    """Compile a cell's body, if `below_magic`, or a statement on the magic's own line."""
     __tracebackhide__ = True
     cell, line = _caller(shell)
     # IPython drops leading blank lines, which the user still sees and counts.
@@ -65,3 +68,23 @@ def _caller(shell: Any) -> tuple[int, int]:
             return int(count[0]), frame.f_lineno
         frame = frame.f_back
     return shell.execution_count, 1
+
+
+def keep_cell_numbers(shell: Any) -> None:
+    """Make Colab's IPython 7 remember each cell's execution count, as later releases do."""
+    compiler, history = shell.compile, shell.history_manager
+    if hasattr(compiler, "format_code_name"):
+        return
+    earlier = enumerate(zip(history.input_hist_raw, history.input_hist_parsed, strict=False))
+    counts = {compiler.get_code_name(raw, parsed, count): count for count, (raw, parsed) in earlier}
+    plain_cache = compiler.cache
+
+    def cache(transformed_code: str, number: int = 0, raw_code: str | None = None) -> str:
+        file: str = plain_cache(transformed_code, number, raw_code)
+        counts[file] = number
+        return file
+
+    def format_code_name(file: str) -> tuple[str, str] | None:
+        return ("Cell", f"In[{counts[file]}]") if file in counts else None
+
+    compiler.cache, compiler.format_code_name = cache, format_code_name

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -15,27 +16,34 @@ from IPython.core.magic import (
     no_var_expand,
 )
 
-from tfinspect import history, inspector
+from tfinspect import history, inspector, stack
 from tfinspect.magic.arguments import Arguments, parse
-from tfinspect.magic.cell import Compiled, compile_code
-from tfinspect.magic.cell_numbers import keep_cell_numbers
+from tfinspect.magic.cell import Compiled, compile_code, keep_cell_numbers
 from tfinspect.magic.runs import CellRuns
 from tfinspect.options import Options
 from tfinspect.run import Run
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """What `%load_ext tfinspect` calls."""
-    unload_ipython_extension(shell)
-    keep_cell_numbers(shell)
-    shell.register_magics(TfinspectMagics)
+    """What `%load_ext tfinspect` calls. Magics that are loaded stay, and so does their `--on`."""
+    if _loaded(shell) is None:
+        keep_cell_numbers(shell)
+        shell.register_magics(TfinspectMagics)
     inspector.connect_sidebar()
 
 
 def unload_ipython_extension(shell: Any) -> None:
-    """Ends `--on`, which nothing could reach once its magic is replaced."""
-    if loaded := shell.magics_manager.registry.get(TfinspectMagics.__name__):
-        loaded.switch_off()
+    """What `%unload_ext tfinspect` calls: it ends `--on`. `%reload_ext` does not."""
+    # IPython reloads by unloading and loading, and only the stack tells the two apart.
+    callers = (frame.f_code.co_name for frame in stack.frames(inspect.currentframe()))
+    if "reload_extension" not in callers and (magics := _loaded(shell)) and magics.is_on:
+        magics.switch_off()
+        print("tfinspect is off.")
+
+
+def _loaded(shell: Any) -> TfinspectMagics | None:
+    magics: TfinspectMagics | None = shell.magics_manager.registry.get(TfinspectMagics.__name__)
+    return magics
 
 
 @magics_class
@@ -45,7 +53,12 @@ class TfinspectMagics(Magics):
     def __init__(self, shell: Any) -> None:
         super().__init__(shell)
         self._switched_on: ExitStack | None = None
+        """While `--on` lasts, all that has to be undone to end it."""
         self._shown_by_on = CellRuns()
+
+    @property
+    def is_on(self) -> bool:
+        return self._switched_on is not None
 
     @no_var_expand
     @needs_local_scope
@@ -76,7 +89,7 @@ class TfinspectMagics(Magics):
         if arguments.on:
             self._switch_on(_options(arguments))
         elif arguments.off:
-            print("tfinspect is off." if self._switched_on else "tfinspect was not on.")
+            print("tfinspect is off." if self.is_on else "tfinspect was not on.")
             self.switch_off()
         elif cell is not None or arguments.code:
             code = compile_code(self.shell, cell or arguments.code, below_magic=cell is not None)
@@ -118,6 +131,7 @@ class TfinspectMagics(Magics):
         print("tfinspect is watching every Keras call in this kernel, until %tfinspect --off.")
 
     def _watch(self, code: Compiled, options: Options, local_ns: Any) -> Any:
+        """Run the code in a session of its own, and show its runs even if it raises."""
         __tracebackhide__ = True
         watching, runs = ExitStack(), CellRuns()
         with _as_usage_error(RuntimeError):
@@ -129,13 +143,17 @@ class TfinspectMagics(Magics):
                 return code.run(self.shell.user_global_ns, local_ns)
         finally:
             for shown in _to_show(run, runs):
-                if self._switched_on:
+                if self.is_on:
                     self._shown_by_on.taken.append(shown)
                 inspector.show(shown)
 
 
 def _to_show(own: Run, runs: CellRuns) -> list[Run]:
-    """The magic's own run and the faulty ones. If an inner watcher had every call, its run."""
+    """The runs to display under a magic: its own, and any other that had an error meanwhile.
+
+    If a `Callback` or a watched function took every call, the magic's own run is empty. That
+    watcher's run is then shown in its place, and becomes the latest.
+    """
     with history.showing_errors(runs.take):
         continued = runs.continued()
     for run, failed in continued.items():
@@ -153,6 +171,7 @@ def _to_show(own: Run, runs: CellRuns) -> list[Run]:
 
 
 def _check_form(arguments: Arguments, cell: str | None) -> None:
+    """Refuse options that do not go together, or that do not go with the code."""
     has_code = cell is not None or bool(arguments.code)
     if arguments.off and (arguments.on or arguments.options):
         raise UsageError("--off takes no other options.")
@@ -177,7 +196,7 @@ def _options(arguments: Arguments) -> Options:
 
 @contextmanager
 def _as_usage_error(*kinds: type[Exception]) -> Iterator[None]:
-    """IPython prints a `UsageError` as one line, which suits a bad option or another backend."""
+    """Turn these exceptions into a `UsageError`, which IPython prints with no traceback."""
     try:
         yield
     except kinds as refusal:

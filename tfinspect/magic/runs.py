@@ -7,17 +7,18 @@ _MOST_FAULTY = 3
 
 
 class CellRuns:
-    """Takes each faulty run once, and only a few. The errors of any more are printed as text."""
+    """The faulty runs that one cell displays: each once, and only a few. Any more are printed."""
 
     def __init__(self) -> None:
         self.begin()
 
     def begin(self) -> None:
+        """Start a cell: note how far each recent run has got."""
         self.taken: list[Run] = []
         self._before = {n: (_steps(run), _faults(run)) for n, run in history.recent().items()}
 
     def take(self, run: Run) -> bool:
-        """Whether a faulty run is among those that this cell shows."""
+        """Add a faulty run if there is room, and say whether this cell displays it."""
         if run not in self.taken and len(self.taken) < _MOST_FAULTY:
             self.taken.append(run)
         return run in self.taken

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
-from tfinspect import progress
+from tfinspect import guard, progress
 from tfinspect.execute import batch
 from tfinspect.execute.variables import Weights
 from tfinspect.private import tf_private
@@ -38,6 +38,8 @@ class Rescan(Protocol):
 
     @property
     def obstacle(self) -> str | None: ...
+
+    def keep_pipeline(self) -> None: ...
 
     def __call__(self, on_progress: OnProgress) -> Any: ...
 
@@ -144,7 +146,10 @@ class Store:
         return not weights.are_sound(weights.read())
 
     def note_weights(self, call: Call) -> None:
-        """Remember the restored weights as they are now, to notice when they change."""
+        """A call has ended. Remember its restored weights, to notice when they change, and the
+        pipeline that it failed on."""
+        if call in self._rescans and any(kept.step.symptom for kept in self.shelf.of(call)):
+            guard.optional(self._rescans[call].keep_pipeline, None)
         if call in self._restored:
             weights = self._restored[call][0]
             self._restored[call] = weights, weights.fingerprint()

@@ -1,13 +1,17 @@
-"""The loss by step, and the recorded steps to pick from."""
+"""The two charts above the tree: the loss by step, and the largest values by layer."""
 
 import itertools
 import math
+from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 
 from tfinspect.diagnose.origin import real_harms
-from tfinspect.inspector.text import Json
-from tfinspect.record import Call, Step
+from tfinspect.inspector.outline import Item, Outline, is_value
+from tfinspect.inspector.text import Json, badges
+from tfinspect.record import Call, Dump, Step, layer_name
+from tfinspect.record.printing import number
 from tfinspect.run import Run
 
 _BUCKETS = 300
@@ -41,7 +45,7 @@ def timeline(run: Run, call: Call | None) -> Json | None:
 
 
 def _did_harm(step: Step) -> bool:
-    """A step whose error is counted with an earlier one has no finding, and is still not sound."""
+    """Whether to mark a step in red. One whose error is counted with another has no finding."""
     if step.symptom is None:
         return False
     # A result's infinities may be those of an ignored layer.
@@ -54,6 +58,7 @@ def _did_harm(step: Step) -> bool:
 
 
 def _call_names(calls: list[Call]) -> dict[Call, str]:
+    """What stands before "step 3": `fit`, or `fit 2,` where the run has several."""
     kinds = ["validation" if call.validation else call.kind for call in calls]
     seen: dict[str, int] = {}
     names = {}
@@ -64,6 +69,7 @@ def _call_names(calls: list[Call]) -> dict[Call, str]:
 
 
 def curve(call: Call) -> Json:
+    """A call's losses, thinned to a few hundred points, and whether they need a log scale."""
     # Sliced first: the training thread cannot append to an array whose buffer is lent out.
     losses = np.frombuffer(call.losses[:], np.float32)
     finite = np.isfinite(losses)
@@ -86,6 +92,63 @@ def curve(call: Call) -> Json:
 def skips(call: Call) -> list[Json]:
     """The steps that were undone. In a long call, those too close to tell apart share a mark."""
     width = max(1, math.ceil(call.step_count / _BUCKETS))
-    buckets = itertools.groupby(sorted(call.skipped), key=lambda number: number // width)
+    buckets = itertools.groupby(sorted(call.skipped), key=lambda step: step // width)
     groups = (list(numbers) for _, numbers in buckets)
     return [{"first": group[0], "last": group[-1], "count": len(group)} for group in groups]
+
+
+def depth(outline: Outline, is_ignored: Callable[[str | None], bool]) -> Json:
+    """The largest activation and gradient of each layer, in order, to show where they blow up."""
+    layers = [layer for root in outline.roots if root.phase == "forward" for layer in _leaves(root)]
+    gradients = [outline.groups.get(("backward", layer.path)) for layer in layers]
+    names = Counter(map(layer_name, outline.step.owner.layers))
+    ruined = {
+        harm.name: outline.trace.dumps[harm.dump]
+        for harm in outline.trace.harms
+        if harm.role == "weight" and harm.dump is not None
+    }
+    return {
+        "layers": [layer.label for layer in layers],
+        "unique": [layer.path if names[layer.label] > 1 else layer.label for layer in layers],
+        "ruined": [_point(_weights_of(layer, ruined)) for layer in layers],
+        "activations": [_point(layer.dumps, is_ignored(layer.path)) for layer in layers],
+        "gradients": [_point(_gradients_of(group)) if group else None for group in gradients],
+    }
+
+
+def _leaves(group: Item) -> list[Item]:
+    """The innermost layers that do any work."""
+    inner = [leaf for child in group.children if child.kind == "layer" for leaf in _leaves(child)]
+    return inner or ([group] if group.kind == "layer" and group.dumps else [])
+
+
+def _gradients_of(group: Item) -> list[Dump]:
+    """What a layer's gradient ops hand on to other layers, or else all that they compute."""
+    dumps = [d for op in group.children if op.kind == "op" for d in op.dumps if is_value(d)]
+    if not dumps:
+        return []
+    trace = dumps[0].step.trace
+    inside = {dump.index for dump in dumps}
+    leaving = [d for d in dumps if not inside.issuperset(trace.consumers.get(d.index, ()))]
+    return leaving or dumps
+
+
+def _weights_of(layer: Item, weights: dict[str, Dump]) -> list[Dump]:
+    """Those of the weights that the layer's own ops read."""
+    read = (op.dumps[0].node.variable for op in layer.children if op.kind == "op")
+    return [weights[name] for name in read if name in weights]
+
+
+def _point(dumps: list[Dump], intended: bool = False) -> Json | None:
+    """The worst of these dumps. If their infinities are `intended`, only a NaN counts as bad."""
+    if not dumps:
+        return None
+    worst = max(dumps, key=_severity)
+    bad = [] if intended and not worst.summary.nan else badges([worst])
+    peak = worst.summary.peak
+    label = ", ".join(bad) or number(peak)
+    return {"dump": worst.index, "peak": peak, "bad": bool(bad), "label": label}
+
+
+def _severity(dump: Dump) -> tuple[bool, bool, float]:
+    return dump.summary.nan > 0, dump.summary.inf > 0, dump.summary.peak
