@@ -2,7 +2,9 @@
 
 import argparse
 import os
+import runpy
 import shlex
+import signal
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -31,16 +33,19 @@ _FRAMEWORKS = ("tensorflow", "keras", "tf_keras")
 def main() -> int:
     parser = _parser()
     given = parser.parse_args()
-    command = given.command[1:] if given.command[:1] == ["--"] else given.command
-    if not command:
-        parser.error("name a script or a saved run.")
+    if given.module is not None:
+        command = ["-m", *given.module, *given.command]
+    else:
+        command = given.command[1:] if given.command[:1] == ["--"] else given.command
+    if command in ([], ["-m"]):
+        parser.error("name a script, a module after -m, or a saved run.")
     path = Path(command[0])
-    if not path.is_file():
+    if given.module is None and not path.is_file():
         parser.error(f"there is no file {path}.")
     words = [w for name in _OPTIONS for value in vars(given)[name] for w in (name, value)]
     words += ["--no-stop"] if given.no_stop else []
     try:
-        if not _is_saved_run(path):
+        if given.module is not None or not _is_saved_run(path):
             options = Options.of(**parse(shlex.join(words)).options)
         elif words or command[1:]:
             parser.error("a saved run takes no options or arguments.")
@@ -49,13 +54,19 @@ def main() -> int:
             return 0
     except (UsageError, ValueError, OSError) as error:
         parser.error(str(error))
-    return _run_watched(command, options)
+    status = _run_watched(command, options)
+    if status < 0:  # Whoever sent the signal sees the process end by it.
+        sys.stdout.flush()
+        signal.raise_signal(-status)
+    return status
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m tfinspect",
-        usage="%(prog)s [options] train.py [arguments]\n       %(prog)s nan.tfinspect",
+        usage="%(prog)s [options] train.py [arguments]\n"
+        "       %(prog)s [options] -m package.train [arguments]\n"
+        "       %(prog)s nan.tfinspect",
         description="Run a script watched, or print a saved run's verdict.",
         epilog="The exit status is the script's, or 1 if that is 0 and there was an error.",
         allow_abbrev=False,
@@ -63,6 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, (value, text) in _OPTIONS.items():
         parser.add_argument(name, dest=name, metavar=value, help=text, action="append", default=[])
     parser.add_argument("--no-stop", action="store_true", help="the same as --on-error continue")
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser
 
@@ -84,10 +96,17 @@ def _run_watched(command: list[str], options: Options) -> int:
             guard.warn(str(refusal))
 
     _once_imported(begin)
+    _end_by_exception_at_sigterm()
     try:
         with watching:
-            _run_script(command)
+            try:
+                _run_script(command)
+            except SystemExit as end:
+                if end.code:
+                    raise
         status = 0
+    except Termination:
+        status = -signal.SIGTERM
     except SystemExit as end:
         if not isinstance(end.code, int | None):
             print(end.code, file=sys.stderr)
@@ -99,11 +118,29 @@ def _run_watched(command: list[str], options: Options) -> int:
     if not runs:
         print("tfinspect watched nothing: the script used no Keras on TensorFlow.", file=sys.stderr)
         return status
-    # Errors were printed as they came.
-    has_errors = bool(runs[0].known_errors)
-    if not has_errors:
-        print(f"tfinspect: {runs[0]}", file=sys.stderr)
-    return status or int(has_errors)
+    run = runs[0]
+    if all(finding.severity == "notice" for finding in run.known_findings):
+        # Errors and warnings were printed as they came. A job that is told to end gets no replay.
+        print(f"tfinspect: {run if status >= 0 else repr(run)}", file=sys.stderr)
+    return status or int(bool(run.known_errors))
+
+
+class Termination(SystemExit):
+    """SIGTERM has come. As an exception it ends the open calls, which then report and save."""
+
+
+def _end_by_exception_at_sigterm() -> None:
+    """A handler that the script sets takes this one's place."""
+    own_process = os.getpid()
+
+    def end(number: int, frame: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if os.getpid() != own_process:  # A forked worker has inherited the handler.
+            signal.raise_signal(signal.SIGTERM)
+        raise Termination(128 + number)
+
+    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, end)
 
 
 def _once_imported(begin: Callable[[], None]) -> None:
@@ -124,9 +161,16 @@ def _once_imported(begin: Callable[[], None]) -> None:
 
 
 def _run_script(command: list[str]) -> None:
-    """As `python` would. `runpy` changes `sys.argv[0]`, and takes `__main__` away before exit."""
-    file = os.path.abspath(command[0])
+    """Run a file, or `-m` and a module, as `python` would.
+
+    The public functions of `runpy` change `sys.argv[0]`, and take `__main__` away before exit.
+    """
     script = sys.modules["__main__"] = ModuleType("__main__")
+    if command[0] == "-m":
+        sys.argv[:] = ["-m", *command[2:]]
+        runpy._run_module_as_main(command[1])  # type: ignore[attr-defined]
+        return
+    file = os.path.abspath(command[0])
     script.__file__, script.__loader__ = file, SourceFileLoader("__main__", file)
     sys.argv[:] = command
     if not sys.flags.safe_path:

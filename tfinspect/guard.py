@@ -38,11 +38,14 @@ class Guard:
     ) -> bool:
         if not isinstance(error, Exception) or hasattr(error, _USERS):
             return False
-        swallow(error)
+        self._log(error)
         if not self.failed:
             self.failed = True
             self._on_failure(f"{type(error).__name__}: {error}")
         return True
+
+    def _log(self, error: Exception) -> None:
+        swallow(error)
 
 
 @contextlib.contextmanager

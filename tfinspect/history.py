@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from tfinspect import guard
 from tfinspect.run import Run
 
 KEPT_RUNS = 10
@@ -46,6 +47,12 @@ def add(run: Run) -> None:
         listener(run)
 
 
+def come_forward(run: Run) -> None:
+    """Make a live run the latest. Earlier runs then give back memory, which may fail."""
+    if last() is not run:
+        guard.optional(lambda: add(run), None)
+
+
 def forget(run: Run) -> None:
     with _lock:
         if (number := number_of(run)) is not None:
@@ -66,6 +73,11 @@ def showing_errors(listener: Callable[[Run], bool]) -> Iterator[None]:
         yield
     finally:
         _error_listeners.remove(listener)
+
+
+def shows_errors() -> bool:
+    """Whether anything, such as a notebook, is there to show an error."""
+    return bool(_error_listeners)
 
 
 def announce_error(run: Run) -> bool:

@@ -2,6 +2,7 @@
 
 import operator
 import os
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Real
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from tfinspect.diagnose import ignore_entries
+from tfinspect.record.archive.container import reading
 
 DEFAULT_MEMORY = 256 << 20
 
@@ -17,6 +19,8 @@ OnError = Literal["stop", "continue", "raise", "skip"]
 
 @dataclass(frozen=True)
 class Options:
+    """The checked arguments of `capture`, which documents them. `Options.of` makes one."""
+
     ignore: tuple[str, ...]
     on_error: OnError
     steps: frozenset[int]
@@ -82,6 +86,12 @@ def _path(save_to: str | os.PathLike[str] | None) -> Path | None:
         raise ValueError(f"`save_to` must name a file, but {path} is a folder.")
     if not path.parent.is_dir():
         raise ValueError(f"`save_to` is in a folder that does not exist: {path.parent}.")
+    if path.is_file() and path.stat().st_size:
+        try:
+            with reading(path, sys.maxsize):
+                pass
+        except ValueError:
+            raise ValueError(f"`save_to` would replace {path}, which is no saved run.") from None
     return path
 
 

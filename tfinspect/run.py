@@ -36,7 +36,7 @@ class Run:
     def findings(self) -> list[Finding]:
         """Errors first, then in order of time. The first look replays the healthy steps."""
         self.source.resume()
-        self._replay(self.steps)
+        self.replay(self.steps)
         return self.known_findings
 
     @property
@@ -193,6 +193,11 @@ class Run:
         return diagnose.headline(self.known_findings, self.calls, self.source.active)
 
     @property
+    def outcomes(self) -> list[str]:
+        """A line for each call that was stopped, restored, skipped in or ended by an exception."""
+        return diagnose.outcomes(self.calls)
+
+    @property
     def revision(self) -> Hashable:
         """Changes whenever anything that the view shows may have changed. Cheap."""
         source = self.source
@@ -240,8 +245,9 @@ class Run:
         origin = self._known_origin()
         if origin is None or origin.step is None:
             return None
-        spoilt = (call for call in self.calls if call.spoilt_by)
-        call = origin.recorded.owner if origin.recorded else next(spoilt)
+        alike = (c for c in self.calls if (c.model, c.kind) == (origin.model, origin.call))
+        unrecorded = (c for c in alike if c.spoilt_by or c.interrupted)
+        call = origin.recorded.owner if origin.recorded else next(unrecorded)
         number = call.last_good.get(origin.step)
         return next((s for s in self.source.steps if s.owner is call and s.number == number), None)
 
@@ -256,7 +262,8 @@ class Run:
         self.source.resume()
         self.source.refresh()
 
-    def _replay(self, steps: Iterable[Step]) -> None:
+    def replay(self, steps: Iterable[Step]) -> None:
+        """Replay those of the steps that have not been, so that their findings are known."""
         for step in steps:
             # If another thread is training, this step's findings come later.
             with contextlib.suppress(NotKeptError):

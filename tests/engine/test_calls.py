@@ -223,7 +223,7 @@ def test_on_batch_calls_are_the_steps_of_one_call():
 @pytest.mark.usefixtures("forgiving")
 @pytest.mark.parametrize(
     "part",
-    ["execute.compiled.Compiled.__init__", "monitor.symptoms.read", "store.kept.Kept.replay"],
+    ["execute.compiled.step.Compiled.__init__", "monitor.symptoms.read", "store.kept.Kept.replay"],
 )
 def test_a_fault_of_our_own_is_one_warning_and_the_fit_goes_on(monkeypatch, part):
     monkeypatch.setattr(f"tfinspect.{part}", lambda *a, **k: 1 / 0)

@@ -1,4 +1,5 @@
 import threading
+import weakref
 
 import keras
 import numpy as np
@@ -7,10 +8,20 @@ import tensorflow as tf
 from keras import layers
 
 import tfinspect
-from tests.models import Apply, assert_identical, data, fit, log_net, net, watched_fit
+from tests.models import (
+    Apply,
+    assert_identical,
+    data,
+    fit,
+    log_net,
+    net,
+    watched_fit,
+    watched_predict,
+)
 from tfinspect import history
 from tfinspect.execute import variables
-from tfinspect.monitor import folding
+from tfinspect.monitor import repeats
+from tfinspect.monitor.pace import Pace
 from tfinspect.record import NotKeptError
 from tfinspect.replay import recorder
 
@@ -70,9 +81,9 @@ def test_recorded_steps_do_not_grow_with_steps_calls_or_runs():
     model, (x, y) = net(), data()
     assert len(watched_fit(model, x, y, epochs=60).steps) == 2
     with tfinspect.capture() as run:
-        for _ in range(folding.CALLS_WITH_HEALTHY_STEPS + 6):
+        for _ in range(repeats.CALLS_WITH_HEALTHY_STEPS + 6):
             model.predict(x, verbose=0)
-    assert len(run.steps) == folding.CALLS_WITH_HEALTHY_STEPS + 1
+    assert len(run.steps) == repeats.CALLS_WITH_HEALTHY_STEPS + 1
     for _ in range(history.KEPT_RUNS):
         with pytest.warns(RuntimeWarning, match="watched nothing"), tfinspect.capture():
             pass
@@ -80,7 +91,7 @@ def test_recorded_steps_do_not_grow_with_steps_calls_or_runs():
 
 
 def test_a_fault_in_each_of_many_calls_is_counted_and_not_kept(monkeypatch):
-    monkeypatch.setattr(folding, "CALLS_WITH_HEALTHY_STEPS", 2)
+    monkeypatch.setattr(repeats, "CALLS_WITH_HEALTHY_STEPS", 2)
     model = log_net()
     with tfinspect.capture() as run:
         for _ in range(8):
@@ -89,10 +100,31 @@ def test_a_fault_in_each_of_many_calls_is_counted_and_not_kept(monkeypatch):
     assert "8 calls, 8 steps" in str(run)
 
 
-def test_a_healthy_verdict_needs_no_replay():
-    run = watched_fit(net(), *data())
+def test_healthy_predictions_are_replayed_only_when_looked_at():
+    run = watched_predict(net(), data()[0])
     assert run.origin is None
     assert not any(map(run.source.is_replayed, run.steps))
+
+
+def test_batches_that_fill_a_third_of_the_budget_do_not_each_get_a_snapshot():
+    pace = Pace(memory=300, check_seconds=1.0)
+    assert not pace.is_due(range(50, 51), trains=True, size=100, seconds=0.1)
+    assert pace.is_due(range(50, 52), trains=True, size=200, seconds=0.2)
+
+
+def test_a_gradient_with_no_update_holds_no_more_than_the_budget():
+    model, x = net(), tf.constant(data()[0])
+    with tfinspect.capture(memory=1 << 20) as run:
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = model(x)
+        tape.gradient(y, x)
+        images = [tf.constant(np.ones(1 << 15, "float32")) for _ in range(20)]
+        references = [weakref.ref(image) for image in images]
+        while images:
+            tf.reduce_sum(images.pop())
+        assert sum(reference() is not None for reference in references) <= 4
+    assert run.headline.status != "error"
 
 
 def test_another_thread_reads_only_finished_records_during_a_call():

@@ -114,6 +114,7 @@ FOR_SCAN_AND_RETRY = {
     "is_compiled",
     "has_stock_step",
     "found_no_loss",
+    "loss_scale",
     "build_optimizer",
 }
 PRIVATE_NAMES = [

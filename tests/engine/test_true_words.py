@@ -79,10 +79,10 @@ class Attend(layers.Layer):
         return tf.nn.softmax(logits)
 
 
-@pytest.mark.parametrize(("ignore", "steps"), [("attend", 8), ((), 1)])
-def test_an_ignored_layer_may_keep_infinities_in_a_buffer(ignore, steps):
+@pytest.mark.parametrize("ignore", ["attend", ()])
+def test_an_ignored_layer_may_keep_infinities_in_a_buffer(ignore):
     run = watched_fit(net(Attend(name="attend")), *data(), {"ignore": ignore}, epochs=2)
-    assert (run.calls[0].step_count, bool(run.origin)) == (steps, not ignore)
+    assert (run.calls[0].step_count, bool(run.origin)) == (8, not ignore)
 
 
 def test_ruin_inside_a_loop_over_a_dataset_is_an_error():

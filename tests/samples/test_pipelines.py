@@ -150,7 +150,7 @@ def test_random_augmentation_hides_the_row_from_a_fit_but_not_from_a_scan():
 
 def test_the_search_keeps_to_its_time(monkeypatch):
     monkeypatch.setattr(recording, "SEARCH_SECONDS", 0.0)
-    monkeypatch.setattr(recording, "SEARCH_SHARE", 0.0)
+    monkeypatch.setattr(recording, "SEARCH_FRACTION", 0.0)
     x, y = table(40, 2)
     x[39, 0] = np.nan
     run = fitted(net(columns=2), Dataset.from_tensor_slices((x, y)).batch(4))

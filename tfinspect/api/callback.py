@@ -10,10 +10,10 @@ from typing import Any
 
 import keras
 
-from tfinspect import guard, stack
-from tfinspect.calls import patches
+from tfinspect import guard, history, stack
 from tfinspect.calls.keras_call import KerasCall
 from tfinspect.execute.job import refuse_tpu
+from tfinspect.hooks import keras_calls
 from tfinspect.monitor.recording import Recording
 from tfinspect.options import DEFAULT_MEMORY, OnError, Options, require_tensorflow_backend
 from tfinspect.private import keras_private
@@ -21,7 +21,7 @@ from tfinspect.record import CallKind
 from tfinspect.run import Run
 
 # Keras tells no callback that its call has raised, and a script may end right there.
-atexit.register(patches.clear_abandoned)
+atexit.register(keras_calls.clear_abandoned)
 
 
 class Callback(keras_private.FitsKeras2, keras.callbacks.Callback):  # type: ignore[misc]
@@ -87,30 +87,31 @@ class Callback(keras_private.FitsKeras2, keras.callbacks.Callback):  # type: ign
         self._end("predict")
 
     def _begin(self, kind: CallKind) -> None:
-        patches.clear_abandoned()
+        keras_calls.clear_abandoned()
         frames = (frame for frame in stack.frames(sys._getframe(1)) if self._is_call(frame, kind))
         if (frame := next(frames, None)) is None:
             guard.warn(f"tfinspect.Callback was not called from Keras's {kind}, so it is idle.")
             return
         self._open = [call for call in self._open if call.running]
-        outer: KerasCall | None = patches.innermost(self.model, kind)
+        outer = keras_calls.innermost(self.model, kind)
         fit = self._open[-1] if self._open else None
-        if fit and (fit.call.kind, kind) == ("fit", "evaluate") and fit.model() is self.model:
+        if fit and (fit.call.kind, kind) == ("fit", "evaluate") and fit.subject() is self.model:
             call = fit.validation()
         else:
             if outer is not None and not outer.call.step_count:
                 outer.withdraw()  # The innermost watcher wins.
-            self._recording.come_forward()
-            call = KerasCall(self._recording, self.model, kind)
+            history.come_forward(self.run)
+            nested = keras_calls.innermost() is not None
+            call = KerasCall(self._recording, self.model, kind, nested=nested)
         self._open.append(call)
-        call.attach(frame, None)
+        keras_calls.attach(call, frame)
 
     def _end(self, kind: CallKind) -> None:
         if self._open and self._open[-1].call.kind == kind:
             call = self._open.pop()
             call.detach()
             if call.fit is None:
-                call.recording.finish()
+                call.recording.reporter.finish()
 
     def _is_call(self, frame: FrameType, kind: CallKind) -> bool:
         return frame.f_code.co_name == kind and frame.f_locals.get("self") is self.model

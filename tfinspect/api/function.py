@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfinspect.calls.loop import Loop
 from tfinspect.execute.job import refuse_tpu
-from tfinspect.hooks import session
+from tfinspect.hooks import after_skip, checkpoints, session
 from tfinspect.monitor.recording import Recording
 from tfinspect.options import Options
 from tfinspect.private import keras_private
@@ -25,7 +25,8 @@ class Watched:
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, options
         self._loop: Loop | None = None
-        self._bound: weakref.WeakKeyDictionary[Any, Watched] = weakref.WeakKeyDictionary()
+        self._bound: dict[int, Watched] = {}
+        """By the `id` of the instance, which need not be hashable, and may equal another."""
 
     @property
     def run(self) -> Run:
@@ -42,10 +43,14 @@ class Watched:
             return self
         # A bound `tf.function` holds its instance weakly, and a bound method does not.
         is_compiled = isinstance(function, tf.types.experimental.PolymorphicFunction)
-        if instance not in self._bound:
+        if (bound := self._bound.get(id(instance))) is None:
             own = function.__get__(instance, owner) if is_compiled else function
-            self._bound[instance] = Watched(own, self._options)
-        return self._bound[instance] if is_compiled else MethodType(self._bound[instance], instance)
+            bound = self._bound[id(instance)] = Watched(own, self._options)
+            try:
+                weakref.finalize(instance, self._bound.pop, id(instance), None)
+            except TypeError:  # It has slots. Keeping it keeps its `id` from any other.
+                vars(bound)["_instance"] = instance
+        return bound if is_compiled else MethodType(bound, instance)
 
     def __getattr__(self, name: str) -> Any:
         function = self.__dict__.get("_function")
@@ -58,9 +63,11 @@ class Watched:
         watcher = _IntoRecording(self._recording)
         watcher.switch_on()
         try:
-            return getattr(self._function, name)(*args, **kwargs)
+            result = getattr(self._function, name)(*args, **kwargs)
         finally:
             watcher.switch_off()
+        self._recording.reporter.finish()
+        return result
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -68,14 +75,26 @@ class Watched:
         plain = functools.partial(function, *args, **kwargs)
         if keras_private.are_symbolic((args, kwargs)):
             return plain()
-        if self._loop is None:
-            refuse_tpu(None)
-            if keras_private.is_model(function):
-                self._loop = Loop(self._recording, "predict", function.name, self)
-            else:
-                name = getattr(function, "__name__", "function")
-                self._loop = Loop(self._recording, "function", name, self)
-        return self._loop.call_function(function, args, kwargs, plain)
+        if self._loop is not None:
+            return self._loop.call_function(function, args, kwargs, plain)
+        self._loop = self._new_loop()
+        result = self._loop.call_function(function, args, kwargs, plain)
+        if self._loop.call.step_count:  # The loop has no end at which to look for them.
+            self._recording.reporter.report_warnings()
+        return result
+
+    def _new_loop(self) -> Loop:
+        refuse_tpu(None)
+        function = self._function
+        if keras_private.is_model(function):
+            return Loop(self._recording, "predict", function.name, self)
+        name = getattr(function, "__name__", "function")
+        loop = Loop(self._recording, "function", name, self, after_skip.begin)
+        with loop.guard:
+            user = object()
+            weakref.finalize(self, checkpoints.patch.remove, user).atexit = False
+            checkpoints.patch.add(user)
+        return loop
 
 
 class _IntoRecording(session.Watcher):

@@ -1,7 +1,7 @@
-"""One fit, evaluation or prediction. It alone decides what a fit does about a fault."""
+"""Adapts the call driver to `fit`, `evaluate`, `predict` and the `..._on_batch` methods."""
 
 import threading
-import weakref
+from collections.abc import Callable, Collection
 from types import FrameType
 from typing import Any
 
@@ -9,27 +9,30 @@ import keras
 import tensorflow as tf
 
 from tfinspect import guard
-from tfinspect.calls import patches
-from tfinspect.calls.watched_call import IN_A_ROW_MOST, WatchedCall
+from tfinspect.calls.driver import Driver
 from tfinspect.errors import NumericError
 from tfinspect.execute import variables
 from tfinspect.execute.model_steps.keras_2 import Keras2Steps
 from tfinspect.execute.model_steps.keras_3 import KerasSteps
 from tfinspect.execute.variables import Variables
+from tfinspect.graph import tracing
 from tfinspect.monitor.monitor import Monitor
 from tfinspect.monitor.recording import Recording
-from tfinspect.monitor.repeats import Judgement
-from tfinspect.monitor.report import Plan, Report
-from tfinspect.monitor.window import Fault
+from tfinspect.monitor.window import Fault, Plan, Report
 from tfinspect.private import keras_private
 from tfinspect.record import CallKind
 from tfinspect.samples.tables import Data
 from tfinspect.scanning.rescan import Rescan
 
+_PLAIN_CALLBACK = keras.callbacks.Callback
 
-class KerasCall(WatchedCall):
-    """It is attached while Keras runs. A fit's validation and an `..._on_batch` loop are attached
-    many times, and in between they do not keep the model alive."""
+
+class KerasCall(Driver):
+    """A call whose steps Keras asks for, through the model's train, test or predict function.
+
+    It is attached while Keras runs. A fit's validation and a loop of `..._on_batch` calls are
+    attached many times, and in between they do not keep the model alive.
+    """
 
     def __init__(
         self,
@@ -37,42 +40,48 @@ class KerasCall(WatchedCall):
         model: keras.Model,
         kind: CallKind,
         on_batch: bool = False,
+        nested: bool = False,
         fit: "KerasCall | None" = None,
     ) -> None:
         """With `fit`, this is the one call that all of that fit's validations make up."""
-        self.model, self.on_batch, self.fit = weakref.ref(model), on_batch, fit
+        self.on_batch, self.fit = on_batch, fit
+        self.can_stop = kind == "fit" and not on_batch
+        self.runs_long = self.can_stop or fit is not None
         self._validation: KerasCall | None = None
         self._validation_data: Data | None = None
         self._steps: KerasSteps | Keras2Steps | None = None
+        self._unhook: Callable[[KerasCall], None] = lambda call: None
         self._callbacks_wait = False
         self._last_logs: Any = None
-        nested = fit is None and patches.innermost() is not None
-        super().__init__(recording, kind, model.name, validation=fit is not None, nested=nested)
+        self._unread: dict[frozenset[str], bool] = {}
+        super().__init__(
+            recording, kind, model.name, model, validation=fit is not None, nested=nested
+        )
 
     @property
     def active(self) -> bool:
-        return self.running or (self.on_batch and not self.closed)
+        return self.running or (self.on_batch and not (self.closed or self._is_searching))
 
-    def subject(self) -> keras.Model | None:
-        return self.model()
-
-    def attach(self, frame: FrameType, data: Data | None, held_out: Data | None = None) -> None:
-        """Stand in for the model's step function on this thread, until `frame` returns."""
+    def attach(
+        self,
+        frame: FrameType,
+        unhook: Callable[["KerasCall"], None],
+        data: Data | None,
+        held_out: Data | None,
+    ) -> None:
+        """Keras begins to run in `frame`. `unhook` is called once it has returned or raised."""
         self._frame, self._first_row, self.thread = frame, 0, threading.get_ident()
-        self._data, self._validation_data = data, held_out
+        self._unhook, self._data, self._validation_data = unhook, data, held_out
         if self.fit is not None:
             self._epoch, self._data = self.fit._epoch, self.fit._validation_data
-        with self.guard:
-            patches.attach(self)
-            keras_private.look_up_test_function_again(frame, self.model())
-            if self._data is not None and not self.on_batch:
-                rescan = Rescan(self.model(), self._data, self.recording.run)
+        if self._data is not None and not self.on_batch:
+            with self.guard:
+                rescan = Rescan(self.subject(), self._data, self.recording.run)
                 self.recording.store.note_rescan(self.call, rescan)
 
     def validation(self) -> "KerasCall":
-        self._validation = self._validation or KerasCall(
-            self.recording, self.model(), "evaluate", fit=self
-        )
+        if self._validation is None:
+            self._validation = KerasCall(self.recording, self.subject(), "evaluate", fit=self)
         return self._validation
 
     def run_function(self, function: Any, source: Any, caller: FrameType) -> Any:
@@ -100,11 +109,12 @@ class KerasCall(WatchedCall):
         if not self.guard.failed:
             with self.guard:
                 if self._steps is None or self._steps.function is not function:
-                    model, eager = self.model(), lambda: self.eager
+                    model, eager = self.subject(), lambda: self.eager
                     steps = Keras2Steps if keras_private.is_keras_2(model) else KerasSteps
                     self._steps = steps(model, function, self.call.kind, eager)
-                if self._first_row == 0 and self.call.kind == "fit" and not self.on_batch:
-                    self._begin_epoch(caller)
+                if self._first_row == 0 and self.can_stop:
+                    self._epoch, callbacks = keras_private.state_of(caller)
+                    self._callbacks_wait = any(map(_looks_at_each_batch, callbacks))
                 turns = self._steps.turns(source, from_dataset=not self.on_batch)
         if not turns or self._steps is None:
             return function(source)
@@ -116,14 +126,59 @@ class KerasCall(WatchedCall):
                 break
         return self._steps.result(results)
 
-    def _begin_epoch(self, fit: FrameType) -> None:
-        self._epoch, callbacks = keras_private.state_of(fit)
-        self._callbacks_wait = any(map(_looks_at_each_batch, callbacks))
+    def end_epoch(self) -> None:
+        """Check the epoch's steps before validation or a callback sees the weights."""
+        self.check()
+        self._first_row = 0
+
+    def detach(self, error: BaseException | None = None) -> None:
+        """Keras has returned or raised."""
+        if self.closed:
+            return
+        try:
+            if error is not None:
+                self.recording.update(self.call, raised=type(error).__name__)
+            if error is not None or not (self.on_batch or self.fit):
+                self.close()
+            elif self.fit:
+                self.check()
+                self.stop_listening()
+        finally:
+            self._let_go()
+        if not (self.fit or isinstance(error, NumericError)):  # That error is its own report.
+            self._report()
+
+    def withdraw(self) -> None:
+        """Give way to a watcher further in, before the first step."""
+        self._let_go()
+        self._end()
+        self.recording.withdraw(self.call)
+
+    def _let_go(self) -> None:
+        self._unhook(self)
+        self._frame = self._steps = None
+
+    def close(self, may_write: bool = True) -> None:
+        try:
+            if self._validation is not None:
+                self._validation.close(may_write)
+        finally:
+            super().close(may_write)
+
+    def _catch_up(self) -> None:
+        if self._frame is not None:  # Keras raised, and nobody was told.
+            self.recording.update(self.call, raised=self.call.raised or "an exception")
+            self._let_go()
+        super()._catch_up()
+
+    @property
+    def _has_ended(self) -> bool:
+        return bool(self.call.raised) or not (self.on_batch or self.fit)
 
     def _new_monitor(self, plan: Plan) -> Monitor:
         # Going back to a validation step restores the optimizer too.
         inherited = self.fit.monitor.variables.values() if self.fit else ()
-        model = self.model
+        model = self._subject
         known = Variables(inherited, lambda: variables.of_model(model()))
         optimizer: Any = getattr(model(), "optimizer", None)
         optimizer = getattr(optimizer, "inner_optimizer", optimizer)
@@ -139,99 +194,50 @@ class KerasCall(WatchedCall):
         steps_before = int(tf.convert_to_tensor(optimizer.iterations))
         return Monitor(plan._replace(reads_at_once=at_once, steps_before=steps_before), known)
 
-    def end_epoch(self) -> None:
-        """Before validation or a callback sees the weights."""
-        self.check()
-        self._first_row = 0
-
     def _result_after(self, undone: Report, result: Any) -> Any:
         """The logs of a skipped step are those of the steps that stand."""
         if undone.redone or not isinstance(result, dict):
             return super()._result_after(undone, result)
-        model: keras.Model = self.model()
         earlier = self._last_logs or keras.tree.map_structure(tf.zeros_like, result)
-        metrics = {} if self.on_batch else model.get_metrics_result()
+        metrics = {} if self.on_batch else self.subject().get_metrics_result()
         return {name: metrics.get(name, value) for name, value in earlier.items()}
 
-    @property
-    def _may_stop(self) -> bool:
-        return self.call.kind == "fit" and not self.on_batch and self._on_error in ("stop", "skip")
-
-    def _ends_at(self, fault: Fault, judgement: Judgement) -> bool:
-        if not (judgement.ruins and self._may_stop):
-            return super()._ends_at(fault, judgement)
-        if self.running:
-            self._stop()
-            self.recording.go_back(self.call, fault.moment.position.number)
-        return True
-
-    def _enter(self, report: Report) -> list[Report]:
-        undone = super()._enter(report)
-        if self._may_stop and not self.call.stopped:
-            skipped = self.call.skipped[-IN_A_ROW_MOST:]
-            if len(skipped) == IN_A_ROW_MOST and skipped[-1] - skipped[0] < IN_A_ROW_MOST:
-                self._stop(f"{IN_A_ROW_MOST} skipped steps in a row")
-            elif self.monitor.bad_losses >= IN_A_ROW_MOST and not self._skips:
-                self._stop(f"{IN_A_ROW_MOST} non-finite losses in a row")
-        return undone
-
-    def _stop(self, reason: str | None = None) -> None:
-        model: keras.Model = self.model()
+    def _stop_training(self, is_idle: bool) -> None:
+        model = self.subject()
         model.stop_training = True
-        self.recording.update(self.call, stopped=True, stop_reason=reason)
+        if (scaling := keras_private.loss_scale(model)) is not None:
+            # Each skipped update has halved it, and it takes thousands of steps to double again.
+            scale, initial = scaling
+            if float(tf.convert_to_tensor(scale)) < (initial if is_idle else min(initial, 1.0)):
+                scale.assign(initial)
+                self.recording.update(self.call, loss_scale_reset=initial)
 
-    def detach(self, error: BaseException | None = None) -> None:
-        """Keras has returned or raised."""
-        if self.closed:
-            return
-        try:
-            if error is not None:
-                self.recording.update(self.call, raised=type(error).__name__)
-            if error is not None or not (self.on_batch or self.fit):
-                self.close()
-            elif self.fit:
-                self.check()
-                self.monitor.stop_listening()
-        finally:
-            patches.detach(self)
-            self._frame = self._steps = None
-        is_saved = isinstance(error, NumericError)
-        if not (self.fit or is_saved) and (self.closed or self.recording.has_news):
-            self.recording.report()
+    def _is_unread_statistic(self, fault: Fault) -> bool:
+        """If the training step reads it, the next step shows that, and is stopped in its turn."""
+        paths = frozenset(harm.name for harm in fault.symptom.harms if harm.ruins)
+        if paths and paths not in self._unread:
+            model, handles = self.subject(), {id(self.monitor.variables[p].handle) for p in paths}
+            trained = [*model.trainable_weights, *keras_private.optimizer_variables(model)]
+            is_trained = not handles.isdisjoint(variables.described(trained))
+            x = fault.moment.job.batch().parts.get("x")
+            self._unread[paths] = not (is_trained or _inference_reads(model, x, handles))
+        return self._unread.get(paths, False)
 
-    def close(self) -> None:
-        if self._validation is not None:
-            self._validation.close()
-        super().close()
 
-    def _check_at_rest(self) -> None:
-        super()._check_at_rest()
-        # Callbacks run after the last step, and even after a stop.
-        call, restores = self.call, self._may_stop or self._on_error == "raise"
-        if (call.stopped or call.spoilt_by) and restores and self.running:
-            with self.guard:
-                weights = self.monitor.variables.weakly()
-                if not weights.are_sound(weights.read()):
-                    self.recording.go_back(call, call.step_count - 1)
-        self._raise_if_asked()
-
-    def withdraw(self) -> None:
-        """Give way to a watcher further in, before the first step."""
-        patches.detach(self)
-        self._end()
-        self.recording.withdraw(self.call)
-
-    def _catch_up(self) -> None:
-        was_attached, self._interrupted = self._frame is not None, False
-        if was_attached:  # Keras raised, and nobody was told.
-            self.recording.update(self.call, raised=self.call.raised or "an exception")
-            patches.detach(self)
-        if was_attached or self.call.raised:
-            self.close()
-        else:
-            self._check_at_rest()
-        if was_attached or self.recording.has_news:
-            self.recording.report()
+def _inference_reads(model: keras.Model, x: Any, handles: Collection[int]) -> bool:
+    """Whether a prediction may depend on one of the variables whose handles have these ids."""
+    try:
+        concrete = tracing.trace_aside(tf.function(lambda x: model(x, training=False)), (x,), {})
+    except Exception:
+        guard.logger.info("The model cannot be traced for inference.", exc_info=True)
+        return True
+    pending = [inner for outer, inner in concrete.graph.captures if id(outer) in handles]
+    reached = set()
+    while pending:
+        if (tensor := pending.pop()).name not in reached:
+            reached.add(tensor.name)
+            pending += [output for op in tensor.consumers() for output in op.outputs]
+    return any(output.name in reached for output in concrete.outputs)
 
 
 def _looks_at_each_batch(callback: keras.callbacks.Callback) -> bool:
@@ -243,6 +249,3 @@ def _looks_at_each_batch(callback: keras.callbacks.Callback) -> bool:
         getattr(getattr(callback, hook), "__func__", None) is not getattr(_PLAIN_CALLBACK, hook)
         for hook in hooks
     )
-
-
-_PLAIN_CALLBACK = keras.callbacks.Callback

@@ -1,19 +1,20 @@
-"""The steps of a loop that the user has written make up one call."""
+"""Adapts the call driver to a loop that the user has written, around a function or a tape."""
 
 import contextlib
 import inspect
+import itertools
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from types import FrameType
 from typing import Any
 
 import tensorflow as tf
 
-from tfinspect.calls.watched_call import WatchedCall
+from tfinspect.calls.driver import Driver
 from tfinspect.execute import batch
 from tfinspect.execute.compiled import router
 from tfinspect.execute.compiled.router import Router
@@ -70,19 +71,27 @@ def end_tape_step() -> None:
         loop.end_step()
 
 
-class Loop(WatchedCall):
-    """Each call of a function or a model is one step. It ends when that is dropped."""
+class Loop(Driver):
+    """Each call of a function or a model is one step. The loop ends when that is dropped."""
 
-    def __init__(self, recording: Recording, kind: CallKind, name: str, subject: Any) -> None:
-        super().__init__(recording, kind, name)
-        self._subject = weakref.ref(subject)
+    def __init__(
+        self,
+        recording: Recording,
+        kind: CallKind,
+        name: str,
+        subject: Any,
+        on_skip: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`on_skip` is called when a step has been undone, before the user's loop goes on."""
+        super().__init__(recording, kind, name, subject)
+        self._on_skip = on_skip
         self._turn = threading.Lock()
         self._parameters: list[str] | None = None
         self._routes = Routes()
 
-    def subject(self) -> Any:
-        """What the loop calls, or `None` once that is gone."""
-        return self._subject()
+    def _after_skip(self) -> None:
+        if self.running:
+            self._on_skip()
 
     def call_function(self, function: Any, args: Any, kwargs: Any, plain: Callable[[], Any]) -> Any:
         """`plain` makes the same call unwatched."""
@@ -99,6 +108,7 @@ class Loop(WatchedCall):
 
     @contextlib.contextmanager
     def _taking_turn(self, frame: FrameType) -> Iterator[bool]:
+        """Gives false if the loop is in a step already, on another thread or by recursion."""
         with self._turn:
             is_free = not self.running
             if is_free:
@@ -115,14 +125,13 @@ class Loop(WatchedCall):
             raise
         finally:
             try:
-                if self.recording.has_news:
-                    self.recording.report()
+                self._report()
             finally:
                 self._frame = None
 
     def _note_raised(self, error: Exception) -> None:
         self.recording.update(self.call, raised=type(error).__name__)
-        if self.call.mode == "eager" and not self.recording.has_news:
+        if self.call.mode == "eager" and not self.recording.reporter.has_news:
             self.recording.note_gap(self.call, _RAISED)
 
     def _execution(self, function: Any, args: Any, kwargs: Any, plain: Any) -> Execution:
@@ -131,8 +140,7 @@ class Loop(WatchedCall):
         is_compiled = isinstance(function, tf.types.experimental.PolymorphicFunction)
         is_compiled = is_compiled and not tf.config.functions_run_eagerly()
         if is_compiled:
-            args = tuple(map(batch.as_tensors, args))
-            kwargs = {name: batch.as_tensors(value) for name, value in kwargs.items()}
+            args, kwargs = self._as_tensors(function, args, kwargs)
         data, parts = (*args, kwargs) if kwargs else args, self._parts(function, args, kwargs)
         if self.call.kind == "predict":
             data = next(iter(parts.values()), None)
@@ -149,22 +157,24 @@ class Loop(WatchedCall):
         tensors = batch.tensors_in((args, kwargs))
         return Single(self._routes.job(kind, tensors, data, parts, dispatch))
 
+    def _as_tensors(self, function: Any, args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        """Convert arrays as the function would: to the dtypes of its signature, if it has one."""
+        specs = getattr(function, "input_signature", None) or ()
+        by_name = dict(zip(_names(function), specs, strict=False)) if specs and kwargs else {}
+        padded = itertools.chain(specs, itertools.repeat(None))
+        return (
+            tuple(map(batch.as_tensors, args, padded)),
+            {name: batch.as_tensors(value, by_name.get(name)) for name, value in kwargs.items()},
+        )
+
     def _parts(self, function: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The arguments under the names of the function's parameters."""
         if self._parameters is None:
             is_model = keras_private.is_model(getattr(function, "python_function", function))
             self._parameters = ["x"] if is_model else _names(function)
         names = self._parameters
         named = {names[i] if i < len(names) else f"args[{i}]": a for i, a in enumerate(args)}
         return named | kwargs
-
-    def _catch_up(self) -> None:
-        self._interrupted = False
-        if self.subject() is None:
-            self.close()
-        else:
-            self._check_at_rest()
-        if self.recording.has_news:
-            self.recording.report()
 
 
 def _names(function: Any) -> list[str]:
@@ -178,35 +188,47 @@ def _names(function: Any) -> list[str]:
 class TapeLoop(Loop):
     """Each step runs from an outermost `GradientTape` to the update that uses its gradients."""
 
-    def __init__(self, recording: Recording, code: Any) -> None:
+    def __init__(self, recording: Recording, code: Any, on_skip: Callable[[], None]) -> None:
         """`code` is that of the user's function in which the tape stands."""
-        super().__init__(recording, "function", code.co_name, code)
+        super().__init__(recording, "function", code.co_name, code, on_skip)
         self.open_tapes = 0
         self.taped: Taped | None = None
         """The step that has begun and not ended."""
         self._models: dict[int, weakref.ref[Any]] = {}
+        self._named: dict[str, weakref.ref[Any]] = {}
+        """The models that the steps call, by the names of the user's variables that hold them."""
+        self._visible: Mapping[str, Any] = {}
 
     def subject(self) -> Any:
-        """The same code with a new model is a new call."""
         is_whole = all(model() is not None for model in self._models.values())
         return super().subject() if is_whole else None
 
-    def begin_step(self, names: dict[str, Any]) -> None:
-        """`names` are the user's variables, among which the batch is."""
+    def has_same_models(self, visible: Mapping[str, Any]) -> bool:
+        """The same code on another model, as in a sweep, is another call."""
+        return all(visible.get(name, model()) is model() for name, model in self._named.items())
+
+    def begin_step(self, names: dict[str, Any], visible: Mapping[str, Any]) -> None:
+        """`names` are the user's local variables. `visible` has the global ones too."""
         __tracebackhide__ = True
-        _latest.tape_loop, WatchedCall.last_step_at = weakref.ref(self), time.monotonic()
+        _latest.tape_loop, Driver.last_step_at = weakref.ref(self), time.monotonic()
+        self._visible = visible
         with self._taking_turn(sys._getframe()):
             if not self.guard.failed:
                 with self.guard:
-                    taped = Taped(self.eager, names)
+                    taped = Taped(self.eager, names, self._options.memory // 4)
                     self._prepare(lambda: taped, 1)
                     self.taped = taped
                     taped.start()
 
     def note_model(self, model: Any, x: Any) -> None:
-        if self.taped is not None:
-            self._models.setdefault(id(model), weakref.ref(model))
-            self.taped.note_input(x)
+        """The step calls a model on an input."""
+        if self.taped is None:
+            return
+        self.taped.note_input(x)
+        if id(model) not in self._models:
+            self._models[id(model)] = reference = weakref.ref(model)
+            holders = [name for name, value in list(self._visible.items()) if value is model]
+            self._named.update(dict.fromkeys(holders, reference))
 
     def end_step(self, error: BaseException | None = None) -> None:
         __tracebackhide__ = True
@@ -215,7 +237,7 @@ class TapeLoop(Loop):
                 self._finish(error)
 
     def _finish(self, error: BaseException | None = None) -> None:
-        taped, self.taped = self.taped, None
+        taped, self.taped, self._visible = self.taped, None, {}
         if taped is None:
             return
         with self.guard:
@@ -226,10 +248,11 @@ class TapeLoop(Loop):
             if isinstance(error, tf.errors.InvalidArgumentError):
                 self._note_raised(error)
 
-    def refresh(self) -> None:
+    def _finish_step(self) -> bool:
         if not self.open_tapes:
-            super().refresh()
+            self._finish()
+        return not self.open_tapes
 
-    def _check_at_rest(self) -> None:
-        self._finish()
-        super()._check_at_rest()
+    def close(self, may_write: bool = True) -> None:
+        self.open_tapes = 0
+        super().close(may_write)

@@ -7,18 +7,22 @@ from dataclasses import replace
 from tfinspect.diagnose import faults, patterns, samples
 from tfinspect.diagnose.health import health_findings
 from tfinspect.diagnose.origin import Blame, IsIgnored
-from tfinspect.record import Call, Finding, Step
+from tfinspect.record import Call, Finding, Interruption, Step, Symptom, Writer
 
 _NOTICES_MOST = 50
 
 
 def findings(calls: Sequence[Call], steps: Sequence[Step], is_ignored: IsIgnored) -> list[Finding]:
-    """`steps` are the replayed ones, in order of time."""
-    by_loops: dict[str, Finding] = {}
-    errors = _merged(_errors([step for step in steps if not step.owner.scan], is_ignored, by_loops))
+    """Errors first, then warnings and notices. `steps` are the replayed ones, in order."""
+    steps = [step for step in steps if not _is_unjudged(step)]
+    aftermath = _Aftermath()
+    errors = _merged(e for s in steps if not s.owner.scan for e in aftermath.errors(s, is_ignored))
     errors = [*map(samples.with_sources, errors), *samples.scan_errors(steps, is_ignored)]
-    spoilt = (c for c in calls if any(writer.variable not in by_loops for writer in c.spoilt_by))
-    errors += map(faults.written_from_outside, spoilt)
+    for call in calls:
+        if call.interrupted and not any(_is_among(e, call, call.interrupted) for e in errors):
+            errors.append(_interrupted(call, call.interrupted))
+        if not all(aftermath.explains(call, writer) for writer in call.spoilt_by):
+            errors.append(faults.written_from_outside(call))
     places = {_place(error) for error in errors}
     notices = _merged(notice for step in steps for notice in faults.notices(step, is_ignored))
     others = [notice for notice in notices if _place(notice) not in places][:_NOTICES_MOST]
@@ -35,43 +39,115 @@ def findings(calls: Sequence[Call], steps: Sequence[Step], is_ignored: IsIgnored
     return errors + sorted(unique.values(), key=lambda f: f.recorded.order if f.recorded else -1)
 
 
-def _errors(
-    steps: Sequence[Step], is_ignored: IsIgnored, by_loops: dict[str, Finding]
-) -> Iterator[Finding]:
-    """What follows from an earlier error in the same fit is counted as that error again.
+def _is_unjudged(step: Step) -> bool:
+    """Whether it may be the faulty step that an interrupted search did not get to."""
+    doubt = step.owner.interrupted
+    return doubt is not None and step.symptom is None and doubt.first <= step.number <= doubt.last
 
-    A custom loop's calls take turns, so what it ruins counts in all calls. `by_loops` gets those
-    variables, each with its error.
+
+def _is_among(error: Finding, call: Call, steps: Interruption) -> bool:
+    step = error.recorded
+    return step is not None and step.owner is call and steps.first <= step.number <= steps.last
+
+
+def _interrupted(call: Call, known: Interruption) -> Finding:
+    """The error that stands for a fault until the search for it has been finished."""
+    value = "NaN" if known.nan else "infinite"
+    where, subject = f"step {known.first}", "This step"
+    if known.last > known.first:
+        where, subject = f"steps {known.first} to {known.last}", "One of these steps"
+    harm = f"made the weights {value}" if known.ruined else f"gave {value} results"
+    fix = "read run.origin to finish the search"
+    if known.ruined and call.restored is None:
+        fix += ", and call run.restore() for the last good weights"
+    return Finding(
+        kind="non_finite",
+        severity="error",
+        title=f"{'NaN' if known.nan else 'Inf'} in {call.kind}, {where}",
+        message=f"{subject} {harm}. The search for the op was interrupted.",
+        fix=f"{fix}.",
+        model=call.model,
+        call=call.kind,
+        step=known.first,
+    )
+
+
+class _Aftermath:
+    """Tells a new error from one that follows from an earlier error, and counts as that again.
+
+    Give it the steps in order of time. Within a fit, an error follows if it comes from a variable
+    that an earlier step ruined, or after divergence. A custom loop's calls take turns, so what
+    one of them ruins counts in the others too.
     """
-    ruined: dict[str, set[str]] = defaultdict(set)
-    cause: dict[str, Finding] = {}
-    fits: dict[str, Call] = {}
-    for step in steps:
-        call, model = step.owner, step.owner.model
-        if not call.validation and fits.get(model) is not call:
-            fits[model], ruined[model] = call, set()
-            cause.pop(model, None)
+
+    def __init__(self) -> None:
+        self._current: dict[str, Call] = {}
+        """Each model's latest call, not counting validation. The next three are about that."""
+        self._ruined: dict[str, set[str]] = defaultdict(set)
+        self._cause: dict[str, Finding] = {}
+        self._latest: dict[str, Finding] = {}
+        self._by_loops: dict[str, Finding] = {}
+        """The variables that custom loops have ruined, each with its error."""
+        self._failed: set[Call] = set()
+
+    def errors(self, step: Step, is_ignored: IsIgnored) -> Iterator[Finding]:
+        call, model, symptom = step.owner, step.owner.model, step.symptom or Symptom()
+        if not call.validation and self._current.get(model) is not call:
+            self._current[model], self._ruined[model] = call, set()
+            self._cause.pop(model, None)
+            self._latest.pop(model, None)
         count = 1 + call.repeats.get(step.number, 0)
-        ruins = {harm.name for harm in step.symptom.harms if harm.ruins} if step.symptom else set()
+        ruins = {harm.name for harm in symptom.harms if harm.ruins}
+        passed_on = {writer.variable for writer in symptom.writers if writer.passes_on}
         # The turns of a loop and the replicas each report the same fault.
         once = {_place(pair[0]): pair for pair in reversed(faults.errors(step, is_ignored))}
         for finding, blame in sorted(once.values(), key=_when):
-            if (first := by_loops.get(faults.bad_variable(step.trace, blame) or "")) is not None:
-                by_loops |= dict.fromkeys(ruins.difference(by_loops), first)
-                yield replace(first, count=count)
+            self._failed.add(call)
+            variable = faults.bad_variable(step.trace, blame)
+            earlier = self._source(call, finding, variable, variable in passed_on)
+            error = earlier or finding
+            if call.kind == "function" and error.kind == "non_finite":
+                for name in ruins | (passed_on if earlier else set()):
+                    if self._by_loop(call, name) is None:
+                        self._by_loops[name] = error
+            if error.kind == "non_finite" and earlier is None:
+                self._latest[model] = error
+                if ruins or error.diverged_at is not None:
+                    self._cause.setdefault(model, error)
+            yield replace(error, count=count)
+            if earlier is not None:
                 break
-            if call.kind == "function" and finding.kind == "non_finite":
-                by_loops |= dict.fromkeys(ruins.difference(by_loops), finding)
-            earlier = cause.get(model)
-            if earlier is not None and finding.kind == "non_finite":
-                diverged = earlier.diverged_at is not None and finding.phase != "input"
-                if diverged or faults.bad_variable(step.trace, blame) in ruined[model]:
-                    yield replace(earlier, count=count)
-                    break
-            if finding.kind == "non_finite" and (ruins or finding.diverged_at is not None):
-                cause.setdefault(model, finding)
-            yield replace(finding, count=count)
-        ruined[model] |= ruins
+        self._ruined[model] |= ruins
+
+    def explains(self, call: Call, writer: Writer) -> bool:
+        """Whether a variable that outside code left non-finite only shows an earlier error."""
+        is_passed_on = writer.passes_on and call in self._failed
+        return is_passed_on or self._by_loop(call, writer.variable) is not None
+
+    def _source(
+        self, call: Call, error: Finding, variable: str | None, is_passed_on: bool
+    ) -> Finding | None:
+        """The earlier error that this one follows from. `variable` is the one it comes from."""
+        if (first := self._by_loop(call, variable)) is not None:
+            return first
+        if error.kind != "non_finite":
+            return None
+        cause = self._cause.get(call.model)
+        if is_passed_on:
+            return cause or self._latest.get(call.model)
+        diverged = cause is not None and cause.diverged_at is not None and error.phase != "input"
+        return cause if diverged or variable in self._ruined[call.model] else None
+
+    def _by_loop(self, call: Call, variable: str | None) -> Finding | None:
+        """Another trial's model has variables of the same names, but none of the same layers."""
+        error = self._by_loops.get(variable or "")
+        if error is None or error.recorded is None:
+            return None
+        earlier = error.recorded.owner
+        if earlier.name == call.name and earlier.model != call.model:
+            return None
+        ours, theirs = set(call.layer_ids.values()), set(earlier.layer_ids.values())
+        return None if ours and theirs and ours.isdisjoint(theirs) else error
 
 
 def _when(error: tuple[Finding, Blame | None]) -> tuple[bool, int]:
@@ -91,6 +167,7 @@ def _merged(found: Iterator[Finding]) -> list[Finding]:
 
 
 def _place(finding: Finding) -> Hashable:
+    """The same for two findings that are about the same thing in the same model."""
     if finding.title.startswith(faults.SKIPPED):  # Which gradient overflows first is chance.
         return faults.SKIPPED, finding.model
     where = finding.dump.node.place if finding.dump else (finding.layer_path, finding.site)

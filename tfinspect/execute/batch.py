@@ -105,16 +105,30 @@ def _rows(piece: Any) -> int:
     return 0 if piece is None or not piece.shape.rank else int(piece.shape[0] or 0)
 
 
-def as_tensors(nest: Any) -> Any:
-    """Arrays become tensors, as `tf.function` makes them, but never share the caller's memory."""
+def as_tensors(nest: Any, spec: Any = None) -> Any:
+    """Arrays become tensors, as `tf.function` makes them, but never share the caller's memory.
 
-    def convert(value: Any) -> Any:
-        is_array = hasattr(value, "__array__") and not isinstance(value, tf.Variable)
-        if is_array and not tf.is_tensor(value) and not isinstance(value, type):
-            return tf.constant(np.array(value))
+    `spec` is this argument's part of an input signature, whose dtypes the arrays then get.
+    """
+    if tf.nest.is_nested(nest) and not isinstance(spec, tf.TensorSpec):
+        values = tf.nest.flatten(nest)
+        specs = [None] * len(values) if spec is None else tf.nest.flatten(spec)
+        if len(specs) != len(values):
+            return nest  # TensorFlow takes it as it is, or says what is wrong with it.
+        return tf.nest.pack_sequence_as(nest, list(map(_as_tensor, values, specs)))
+    return _as_tensor(nest, spec)
+
+
+def _as_tensor(value: Any, spec: Any) -> Any:
+    is_array = hasattr(value, "__array__") and not isinstance(value, tf.Variable | type)
+    if not is_array or tf.is_tensor(value):
         return value
-
-    return tf.nest.map_structure(convert, nest) if tf.nest.is_nested(nest) else convert(nest)
+    if not isinstance(spec, tf.TensorSpec):
+        return tf.constant(np.array(value))
+    try:
+        return tf.convert_to_tensor(np.array(value), spec.dtype)
+    except (TypeError, ValueError):
+        return value
 
 
 def as_arrays(nest: Any) -> Any:

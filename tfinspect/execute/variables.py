@@ -101,16 +101,24 @@ class Weights:
     def exist(self) -> bool:
         return bool(self._alive())
 
+    @property
+    def all_exist(self) -> bool:
+        return len(self._alive()) == len(self._handles)
+
     def read(self) -> State:
         return {p: kernels.read(handle, self._uses[p].dtype) for p, handle in self._alive().items()}
 
     def write(self, state: State) -> None:
         _write([(handle, state[path]) for path, handle in self._alive().items() if path in state])
 
-    def are_sound(self, state: State) -> bool:
-        """Whether training could go on from `state`. A buffer, such as a mask, may be infinite."""
+    def ruined(self, state: State) -> list[str]:
+        """The paths whose values are of no use. A buffer, such as a mask, may be infinite."""
         bad = non_finite({path: state[path] for path in self._uses if path in state})
-        return not any(nan or not self._uses[path].is_buffer for path, nan in bad.items())
+        return [path for path, nan in bad.items() if nan or not self._uses[path].is_buffer]
+
+    def are_sound(self, state: State) -> bool:
+        """Whether training could go on from `state`."""
+        return not self.ruined(state)
 
     def fingerprint(self) -> tuple[bytes, ...]:
         """A few sums and counters that change when the model trains or gets other weights."""

@@ -1,25 +1,44 @@
 """Notice the user's own steps: a `tf.function` that uses Keras, `model(x)`, and a tape's step."""
 
 import functools
+import itertools
 import sys
 import threading
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Callable, Hashable
 from functools import partial
 from types import FrameType
 from typing import Any, Protocol
+from weakref import WeakSet
 
 import tensorflow as tf
 
-from tfinspect.calls import loop, patches
+from tfinspect.calls import loop
+from tfinspect.calls.driver import training_calls
 from tfinspect.calls.loop import Loop, TapeLoop
 from tfinspect.graph import tracing
 from tfinspect.guard import Guard
+from tfinspect.hooks import after_skip, keras_calls, patching
+from tfinspect.hooks.patching import Patch
 from tfinspect.monitor.recording import Recording
 from tfinspect.private import keras_private, tf_private
 
-_HELPERS = ("keras.", "tf_keras.", "tensorflow.", "tfinspect.")
+LIBRARIES = ("keras.", "tf_keras.", "tensorflow.", "tfinspect.")
+"""The beginnings of the names of modules whose functions are not the user's steps."""
+
 _IN_REPLICA = "Eager code ran unwatched inside a strategy's replica. Wrap the step in tf.function."
 _NO_START = "A tf.function that computes the first values of its variables ran unwatched once."
+_KERAS_CALL = (
+    "Steps of a fit, an evaluation or a prediction ran unwatched. Look up a method such as "
+    "model.fit inside the block, and wrap a model's own train_function in tfinspect.watch."
+)
+_SAVED_MODEL = "A loaded SavedModel ran unwatched. Wrap the call in a tf.function."
+_ON_THREAD = "Another thread trained unwatched during a Keras call. Give it a capture of its own."
+_LONE_UPDATE = "An optimizer applied gradients that no watched step had computed."
+
+_with_weights: WeakSet[Any] = WeakSet()
+"""The functions that are known to use a Keras layer or a float variable."""
+_met_on_thread: WeakSet[Any] = WeakSet()
 
 
 class Host(Protocol):
@@ -28,32 +47,54 @@ class Host(Protocol):
     thread: int
     guard: Guard
 
-    def loop_for(self, subject: Any, kind: str, new: Callable[[Recording], Any]) -> Any: ...
+    def loop_for(self, subject: Any, kind: Hashable, new: Callable[[Recording], Any]) -> Any: ...
+
+    def note_unwatched(self, sentence: str) -> None: ...
 
 
-def _host(patch: patches.ClassPatch) -> Host | None:
-    """Who watches what this thread is about to run. Nobody, if that is part of something else."""
-    if not tf.executing_eagerly() or patches.innermost() or loop.is_in_step():
-        return None
+def _claimant(patch: Patch) -> tuple[Host | None, bool]:
+    """The watcher of what this thread is about to run, and whether that is in a Keras call."""
+    if not tf.executing_eagerly() or keras_calls.innermost() or loop.is_in_step():
+        return None, False
     host: Host | None = patch.user_of_this_thread()
     if host is None or host.guard.failed:
-        return None
-    if host.thread != threading.get_ident():
-        # Such threads feed a pipeline or a Keras call with data.
-        is_native = type(threading.current_thread()).__name__ == "_DummyThread"
-        if is_native or patches.is_attached_on(host.thread):
-            return None
-    return host
+        return None, False
+    if host.thread == threading.get_ident():
+        return host, False
+    if type(threading.current_thread()).__name__ == "_DummyThread":  # It runs an input pipeline.
+        return None, False
+    return host, keras_calls.is_attached_on(host.thread)
+
+
+def host_of(patch: Patch) -> Host | None:
+    """Who watches what this thread is about to run. Nobody, if that is part of something else.
+
+    While the watcher's own thread is in a Keras call, other threads are taken to feed it data.
+    """
+    host, is_busy = _claimant(patch)
+    return None if is_busy else host
+
+
+def is_outside_steps() -> bool:
+    """Whether no tape and no replica has this thread."""
+    return not (loop.is_in_tape() or loop.is_in_replica())
+
+
+def has_weights(concrete: Any) -> bool:
+    return any(variable.dtype.is_floating for variable in concrete.variables)
 
 
 def _function_call(call: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(call)
     def watched(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        found = None
-        if (host := _host(functions)) is not None:
+        (host, is_busy), found = _claimant(functions), None
+        if host is not None:
             with host.guard:
-                found = _loop_of_function(host, function, args, kwargs)
+                if is_busy:
+                    _note_if_it_trains(host, function, args, kwargs)
+                else:
+                    found = _loop_of_function(host, function, args, kwargs)
         if found is None:
             return call(function, *args, **kwargs)
         return found.call_function(function, args, kwargs, partial(call, function, *args, **kwargs))
@@ -62,21 +103,30 @@ def _function_call(call: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _loop_of_function(host: Host, function: Any, args: Any, kwargs: dict[str, Any]) -> Loop | None:
-    if tf.config.functions_run_eagerly() or _is_helper(function):
+    if tf.config.functions_run_eagerly() or not is_outside_steps():
         return None
-    if loop.is_in_tape() or loop.is_in_replica():
-        return None
-    concrete = None
-    if not tracing.is_known_to_use_keras(function):
-        concrete = tracing.trace(function, args, kwargs)
-        if concrete is not None and not tracing.uses_keras(function, concrete):
+    has_start = True
+    if function not in _with_weights:
+        if _is_helper(function):
+            _note_if_it_runs_a_model(host, function)
             return None
-    name = getattr(function, "__name__", "function")
-    found: Loop = host.loop_for(function, "function", lambda r: Loop(r, "function", name, function))
-    if concrete is None and not tracing.is_known_to_use_keras(function):
+        if (concrete := tracing.trace(function, args, kwargs)) is None:
+            has_start = False
+        elif tracing.uses_keras(function, concrete) or has_weights(concrete):
+            _with_weights.add(function)
+        else:
+            return None
+    name, models = getattr(function, "__name__", "function"), keras_private.classes().model
+    # One function that is handed each trial's model makes a call for each.
+    given = [id(each) for each in (*args, *kwargs.values()) if isinstance(each, models)]
+    found: Loop = host.loop_for(
+        function,
+        ("function", *given),
+        lambda recording: Loop(recording, "function", name, function, after_skip.begin),
+    )
+    if not has_start:
         found.recording.note_gap(found.call, _NO_START)
-        return None
-    return found
+    return found if has_start else None
 
 
 def _is_helper(function: Any) -> bool:
@@ -85,7 +135,26 @@ def _is_helper(function: Any) -> bool:
     if isinstance(getattr(code, "__self__", code), keras_private.classes().layer):
         return False
     module = getattr(code, "__module__", None) or ""
-    return module.startswith(_HELPERS) and not module.endswith("mirrored_run")
+    return module.startswith(LIBRARIES) and not module.endswith("mirrored_run")
+
+
+def _note_if_it_runs_a_model(host: Host, helper: Any) -> None:
+    code = helper.python_function
+    if keras_private.MAKES_STEP_FUNCTION.search(getattr(code, "__qualname__", "")):
+        if not code.__module__.startswith("tfinspect."):
+            host.note_unwatched(_KERAS_CALL)
+    elif any(map(has_weights, getattr(helper, "concrete_functions", ()))):
+        host.note_unwatched(_SAVED_MODEL)
+
+
+def _note_if_it_trains(host: Host, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    if function not in _met_on_thread and not _is_helper(function):
+        concrete = tracing.trace(function, args, kwargs)
+        ops = concrete.graph.get_operations() if concrete else ()
+        if any(op.name.startswith(("gradient_tape/", "gradients/")) for op in ops):
+            host.note_unwatched(_ON_THREAD)
+        else:
+            _met_on_thread.add(function)
 
 
 def _model_call(call: Callable[..., Any]) -> Callable[..., Any]:
@@ -93,7 +162,7 @@ def _model_call(call: Callable[..., Any]) -> Callable[..., Any]:
     def watched(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         # AutoGraph converts this for `tf.function(model)`, and knows no `:=`.
-        host, found = _host(eager_code) if tf.executing_eagerly() else None, None
+        host, found = host_of(eager_code) if tf.executing_eagerly() else None, None
         if host is not None:
             with host.guard:
                 found = _loop_of_model(host, model, args, kwargs)
@@ -119,24 +188,26 @@ def _loop_of_model(host: Host, model: Any, args: Any, kwargs: dict[str, Any]) ->
 
 
 def _tape_loop() -> TapeLoop | None:
-    is_watched = _host(eager_code) is not None and not loop.is_in_replica()
+    is_watched = host_of(eager_code) is not None and not loop.is_in_replica()
     return loop.latest_tape_loop() if is_watched else None
 
 
 def _begin_step(host: Host, caller: FrameType) -> None:
-    if loop.is_in_tape() or loop.is_in_replica():
+    if not is_outside_steps():
         return
     loop.end_tape_step()
-    code = caller.f_code
-    found = host.loop_for(code, "function", lambda recording: TapeLoop(recording, code))
-    found.begin_step(dict(caller.f_locals))
+    code, names = caller.f_code, dict(caller.f_locals)
+    visible = ChainMap(names, caller.f_globals)
+    new = partial(TapeLoop, code=code, on_skip=after_skip.begin)
+    loops = (host.loop_for(code, ("tape", number), new) for number in itertools.count())
+    next(found for found in loops if found.has_same_models(visible)).begin_step(names, visible)
 
 
 def _tape_enter(enter: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(enter)
     def watched(tape: Any) -> Any:
         __tracebackhide__ = True
-        if (host := _host(eager_code)) is not None:
+        if (host := host_of(eager_code)) is not None:
             with host.guard:
                 _begin_step(host, sys._getframe(1))
         result = enter(tape)
@@ -164,8 +235,11 @@ def _tape_exit(leave: Callable[..., Any]) -> Callable[..., Any]:
 def _step_going_on() -> TapeLoop | None:
     """A gradient or an update that comes after its tape's step has ended begins another."""
     taping = _tape_loop()
-    if taping is not None and taping.taped is None and not loop.is_in_tape():
-        taping.begin_step({})
+    if taping is not None and not loop.is_in_tape():
+        if taping.taped is not None and taping.taped.is_cut_off:
+            taping.end_step()
+        if taping.taped is None:
+            taping.begin_step({}, {})
     return taping if taping is not None and taping.taped is not None else None
 
 
@@ -173,7 +247,7 @@ def _tape_gradient(gradient: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(gradient)
     def watched(tape: Any, /, target: Any, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        taping = _step_going_on()
+        taping = None if watched in patching.retired else _step_going_on()
         gradients = gradient(tape, target, *args, **kwargs)
         # One that another tape records is only a part of that tape's loss.
         if taping and taping.taped and (taping.open_tapes <= 1 or not loop.is_in_tape()):
@@ -184,12 +258,23 @@ def _tape_gradient(gradient: Callable[..., Any]) -> Callable[..., Any]:
     return watched
 
 
+def _note_lone_update() -> None:
+    """If a watched function gave the gradients, its call accounts for the update."""
+    host, is_busy = _claimant(eager_code)
+    if host is None or loop.is_in_replica():
+        return
+    if not any(isinstance(call, Loop) for call in training_calls()):
+        host.note_unwatched(_ON_THREAD if is_busy else _LONE_UPDATE)
+
+
 def _update(apply: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(apply)
     def watched(optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         taping = _step_going_on() if tf.executing_eagerly() else None
         taped = taping.taped if taping else None
+        if taping is None:
+            _note_lone_update()
         if taping is None or taped is None or taped.is_updating:
             return apply(optimizer, *args, **kwargs)
         with taped.updating():
@@ -201,7 +286,7 @@ def _update(apply: Callable[..., Any]) -> Callable[..., Any]:
     return watched
 
 
-def _eager_patches() -> patches.Wrappers:
+def _eager_patches() -> patching.Wrappers:
     return {
         (tf.GradientTape, "__enter__"): _tape_enter,
         (tf.GradientTape, "__exit__"): _tape_exit,
@@ -211,5 +296,5 @@ def _eager_patches() -> patches.Wrappers:
     }
 
 
-functions = patches.ClassPatch(lambda: {(tf_private.function_class(), "__call__"): _function_call})
-eager_code = patches.ClassPatch(_eager_patches)
+functions = Patch(lambda: {(tf_private.function_class(), "__call__"): _function_call})
+eager_code = Patch(_eager_patches)

@@ -1,14 +1,10 @@
 """Watch every Keras call until further notice, as `%tfinspect --on` does."""
 
-from collections.abc import Callable
-from dataclasses import replace
-
 import keras
 
 from tfinspect import history
-from tfinspect.calls import patches
 from tfinspect.calls.keras_call import KerasCall
-from tfinspect.hooks import own_code
+from tfinspect.hooks import checkpoints, keras_calls, own_code
 from tfinspect.hooks.session import Watcher
 from tfinspect.monitor.recording import Recording
 from tfinspect.options import Options
@@ -19,26 +15,25 @@ from tfinspect.run import Run
 class Standing(Watcher):
     """Makes a run of each call, for as long as it is on. It leaves eager code alone."""
 
-    own_code_patches = (own_code.functions,)
+    patches = (checkpoints.patch, own_code.functions)
 
     def __init__(self, options: Options) -> None:
         super().__init__()
         self._options = options
         self._latest: Recording | None = None
-        self._in_cell: dict[tuple[str, CallKind], Recording] = {}
-        """This cell's latest evaluation and prediction of each model, by the model's name."""
-        self._has_saved_error = False
+        self._in_cell: dict[tuple[int, CallKind], Recording] = {}
+        """This cell's latest evaluation and prediction of each model, by the model's `id`."""
 
     def call_for(self, model: keras.Model, kind: CallKind, on_batch: bool) -> KerasCall:
         """Once an evaluate or a predict has failed, the cell's further ones count in its run."""
-        if on_batch or kind == "fit" or patches.innermost():
+        if on_batch or kind == "fit" or keras_calls.innermost():
             return super().call_for(model, kind, on_batch)
         with self._lock:
             self._in_cell = {k: r for k, r in self._in_cell.items() if history.number_of(r.run)}
-            recording = self._in_cell.get((model.name, kind))
+            recording = self._in_cell.get((id(model), kind))
             if recording is None or not recording.run.known_errors:
-                recording = self._in_cell[model.name, kind] = self.recording(on_batch)
-        recording.come_forward()
+                recording = self._in_cell[id(model), kind] = self.recording(on_batch)
+        history.come_forward(recording.run)
         return KerasCall(recording, model, kind)
 
     def recording(self, on_batch: bool) -> Recording:
@@ -48,7 +43,7 @@ class Standing(Watcher):
         latest = self._latest
         if latest and not latest.has_open_calls and _is_trivial(latest.run):
             history.forget(latest.run)
-        self._latest = _TakingTurns(self._options, self._claim_file)
+        self._latest = Recording(self._options)
         return self._latest
 
     def owns(self, recording: Recording) -> bool:
@@ -63,29 +58,6 @@ class Standing(Watcher):
 
     def stop(self) -> None:
         self.switch_off()
-
-    def _claim_file(self, run: Run) -> bool:
-        """Whether a run may write to `save_to`. Only a fault of its own replaces a saved error."""
-        errors = run.known_errors
-        if self._has_saved_error:
-            # Weights that were bad from the start are what the saved error left behind.
-            return any(error.phase != "weights" for error in errors)
-        self._has_saved_error = bool(errors)
-        return True
-
-
-class _TakingTurns(Recording):
-    """One of many runs that share the file in `save_to`."""
-
-    def __init__(self, options: Options, claim_file: Callable[[Run], bool]) -> None:
-        super().__init__(options)
-        self._path, self._claim_file = options.save_to, claim_file
-
-    def report(self) -> None:
-        if self._path is not None:
-            path = self._path if self._claim_file(self.run) else None
-            self.options = replace(self.options, save_to=path)
-        super().report()
 
 
 def _is_trivial(run: Run) -> bool:

@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -12,15 +12,27 @@ from tfinspect.execute.batch import size_of
 from tfinspect.execute.executable import Executable
 from tfinspect.execute.job import Execution, Outcome, Single
 from tfinspect.execute.missing import DroppedNans
-from tfinspect.execute.variables import State, Variables, non_finite, worsened
-from tfinspect.monitor import forward, locate, symptoms, undo
-from tfinspect.monitor.edits import Edits
+from tfinspect.execute.variables import State, Variables, differ, non_finite, worsened
+from tfinspect.monitor import locate, symptoms
+from tfinspect.monitor.ledger import Ledger
 from tfinspect.monitor.pace import Pace
-from tfinspect.monitor.report import Plan, Report
 from tfinspect.monitor.streams import Streams
 from tfinspect.monitor.symptoms import Reading
-from tfinspect.monitor.window import Fault, Moment, Position, Ran, Sign, Window, steps_of
-from tfinspect.record import Symptom, Writer
+from tfinspect.monitor.window import (
+    Fault,
+    Moment,
+    Plan,
+    Position,
+    Ran,
+    Report,
+    Sign,
+    Window,
+    steps_of,
+)
+from tfinspect.record import Interruption, Symptom
+
+IN_A_ROW_MOST = 32
+"""How many steps in a row may be skipped, or train nothing, before a fit is stopped."""
 
 
 @dataclass
@@ -36,9 +48,13 @@ class _Open:
     seconds: float = 0.0
     is_foreseen: bool = False
     """Whether it is for one step that is expected to fail."""
+    is_single: bool = False
+    """Whether it must end after one step for another reason."""
 
 
 class _Running(NamedTuple):
+    """The execution that has begun, and what was written from outside just before it."""
+
     execution: Execution
     position: Position
     edits: State
@@ -47,7 +63,7 @@ class _Running(NamedTuple):
 
 
 class Monitor:
-    """Call `before` and `after` around each execution, then take its `faults`.
+    """Checks one call's steps. Call `before` and `after` around each, then take the `faults`.
 
     An interrupt may come between any two lines. So nothing is let go until what follows from it
     is in place, and `check` takes up whatever was left half done.
@@ -56,17 +72,19 @@ class Monitor:
     def __init__(self, plan: Plan, known: Variables) -> None:
         self.variables = known
         self.step_count = self.rows = 0
-        self.bad_losses = 0
-        """How many of the latest steps are known to have had a non-finite loss."""
+        self.idle_steps = 0
+        """How many of the latest steps are known to have had a non-finite loss and no effect."""
+        self._bad_losses = 0
+        self._undone_to: State = {}
+        """The variables as a skip left them, until the next step."""
         self._plan, self._streams, self._pace = plan, Streams(plan.steps_before), Pace(plan.memory)
-        self._edits = Edits(known)
+        self.ledger = Ledger(known)
         self._running: _Running | None = None
         self._open: _Open | None = None
         self._suspect: deque[tuple[Window, _Open]] = deque()
         self._reading, self._dropped = Reading(), DroppedNans()
         self._bad: dict[str, bool] = {}
         """The variables that were non-finite at the last check."""
-        self._accounted_for: set[str] = set()
         self._met: deque[Executable] = deque(maxlen=64)
         self._added: object = None
         self._reads_in_bulk = self._snapshots_on_host = False
@@ -82,18 +100,20 @@ class Monitor:
     def before(
         self, execution: Execution, epoch: int | None, first_row: int, is_foreseen: bool
     ) -> bool:
-        """Gives whether the execution should tap its shares of the running metrics."""
-        self._edits.pause()
+        """Gives whether to tap what the step adds to the metrics, as a running mean is NaN."""
+        self.ledger.pause()
         if execution.variables is not self._added:
             self._adopt(self._hold(self.variables.add(execution.variables.values())))
             self._added = execution.variables
-        touched = self._edits.touched
+        touched = self.ledger.touched
         reset = any(self.variables[path].use.by_metric for path in touched)
         if self._open is None:
             began = time.perf_counter()
             self._open, touched = _Open(self._hold(self.variables), [self._reading]), frozenset()
             self._pace.check_seconds += time.perf_counter() - began
         self._open.is_foreseen = is_foreseen
+        # Code that copied the weights after the last step will do so after this one.
+        self._open.is_single = self._plan.skips and self.ledger.weights_were_used
         position = Position(self.step_count, epoch, first_row, 0)
         self._running = _Running(
             execution, position, self._hold(touched), reset, time.perf_counter()
@@ -122,31 +142,23 @@ class Monitor:
     def abandon(self) -> None:
         """Forget the running execution, which found no batch to run on."""
         self._running = None
-        self._edits.resume()
+        self.ledger.resume()
 
     def pass_over(self, steps: int) -> None:
         """Count steps that ran unwatched."""
         self.step_count += steps
 
-    def stop_listening(self) -> None:
-        self._edits.close()
-
     @property
-    def was_interrupted(self) -> bool:
+    def is_in_step(self) -> bool:
         """Whether an execution began that `after` has not seen to its end."""
         return self._running is not None
-
-    @property
-    def weights_were_touched(self) -> bool:
-        """Whether code outside the steps may have written trained variables since the last one."""
-        return any(self.variables[path].use.by_optimizer for path in self._edits.touched)
 
     @property
     def begins_sound_window(self) -> bool:
         """Whether the next step takes a snapshot, of weights that are known to be finite."""
         if self._open is not None or self._bad:
             return False
-        return not non_finite(self.variables.read(self._edits.assigned))
+        return not non_finite(self.variables.read(self.ledger.assigned))
 
     # Faults, and what can be done about them.
 
@@ -159,14 +171,15 @@ class Monitor:
         return range(first.position.number, last.position.number + 1)
 
     def faults(self) -> Iterator[Fault]:
-        """If this is interrupted, the next call begins again with the same window."""
+        """The faulty steps in order. After an interrupt it begins again with the same window."""
         while self._suspect:
             for fault in locate.faults(self._suspect[0][0]):
                 job, draws = fault.moment.job, fault.moment.snapshot.draws
                 if fault.symptom.is_only_in_batch and self._dropped.covers(job, dict(draws)):
                     continue
-                self._accounted_for.update(harm.name for harm in fault.symptom.harms)
-                writers = tuple(self._edits.writers.values())
+                number = fault.moment.position.number
+                self.ledger.note_harms(number, fault.symptom.harms)
+                writers = self.ledger.writers(number)
                 yield replace(fault, symptom=replace(fault.symptom, writers=writers))
             self._suspect.popleft()
 
@@ -185,7 +198,7 @@ class Monitor:
         The steps after it are applied again, and are suspects in their turn if they show a sign.
         """
         (window, read), number = self._suspect[-1], fault.moment.position.number
-        redone, state = undo.without(fault, window)
+        redone, state = locate.redo_without(fault, window)
         position = next(i for i, group in enumerate(read.groups) if number in group[0].group)
         self._reading = (
             Reading() if read.groups[position][0].metrics_reset else read.readings[position]
@@ -193,29 +206,71 @@ class Monitor:
         again = _Open(fault.moment.snapshot.variables, [self._reading], [[ran] for ran in redone])
         # Metrics that have been reset for the next step stay so.
         kept = {path for path in window.edited_since if self.variables[path].use.by_metric}
-        self._edits.pause()
-        self.variables.write({p: state[p] for p in self._written() if p not in kept})
-        self._edits.resume()
+        self.write_unheard({path: state[path] for path in self._written() if path not in kept})
+        self._undone_to = state
+        self._heal()
         self._suspect.clear()
         self._bad = {}
         self._pace.undone += not read.is_foreseen
         self._pace.dirty_batches_fail |= any(symptoms.dirty_inputs(fault.moment.job))
-        self._accounted_for -= {harm.name for harm in fault.symptom.harms}
+        self.ledger.note_undone(number)
         report = Report(self.step_count, skipped=[number], redone=redone)
         if redone:
             self._read(again, report, records=False)
             self._close(again)
         return report
 
-    def spoilt_from_outside(self) -> tuple[Writer, ...]:
-        """What wrote the variables that are non-finite now, though no step made them so."""
-        touched = self._edits.touched.union(self._edits.writers) - self._accounted_for
-        uses = {path: self.variables[path].use for path in sorted(touched)}
-        bad = non_finite(
-            self.variables.read(path for path, use in uses.items() if not use.by_metric)
-        )
-        harmed = (path for path, nan in bad.items() if nan or uses[path].by_optimizer)
-        return tuple(self._edits.writers.get(path, Writer(path)) for path in harmed)
+    def heal_after_skip(self) -> None:
+        """Undo what the user's loop has made non-finite with a skipped step's results."""
+        if self._undone_to:
+            self._heal()
+            self._undone_to = {}
+
+    def _heal(self) -> None:
+        good = self._undone_to
+        bad = non_finite(self.variables.read(self.ledger.touched.intersection(good)))
+        spoilt = worsened(non_finite({path: good[path] for path in bad}), bad)
+        self.write_unheard({path: good[path] for path in spoilt})
+
+    def write_unheard(self, state: State) -> None:
+        """Write variables without the ledger taking that for the user's doing."""
+        was_listening = self.ledger.is_listening
+        self.ledger.pause()
+        self.variables.write(state)
+        if was_listening:
+            self.ledger.resume()
+
+    def ruined_now(self) -> list[str]:
+        """The variables that are of no use, as far as the checks so far and the ledger show."""
+        paths = (self._bad.keys() | self.ledger.touched).intersection(self.variables)
+        return self._ruined(non_finite(self.variables.read(paths)))
+
+    def _ruined(self, bad: Mapping[str, bool]) -> list[str]:
+        """A buffer, such as a mask, may be infinite, and a metric is no part of the model."""
+        uses = {path: self.variables[path].use for path in bad}
+        return [p for p, use in uses.items() if not use.by_metric and (bad[p] or not use.is_buffer)]
+
+    @property
+    def was_healed(self) -> bool:
+        """Whether other code has put sound weights in place since the last step."""
+        touched = self.ledger.touched
+        return any(self.variables[p].use.by_optimizer for p in touched) and not self.ruined_now()
+
+    def interruption(self, located: Fault | None) -> tuple[Interruption | None, Moment]:
+        """What is known of the suspects without a replay, and the last real state before them.
+
+        Gives no `Interruption` if only a replay could tell whether they did harm.
+        """
+        windows = [window for window, _ in self._suspect]
+        first = windows[0].steps[0]
+        moment = Moment(first.job, first.position, windows[0].snapshot(first, windows[0].start))
+        if located is not None and located.moment.exact:
+            moment = located.moment
+        spoilt = {path: nan for window in windows for path, nan in window.spoilt.items()}
+        harms = [h for window in windows for sign in window.signs.values() for h in sign[0].harms]
+        ruined, nan = self._ruined(spoilt), any(spoilt.values()) or any(h.nan for h in harms)
+        found = Interruption(moment.position.number, self.suspected[-1], tuple(ruined), nan)
+        return found if ruined or nan else None, replace(moment, finite=False)
 
     def retreat(self) -> bool:
         """After the running step ran out of memory: keep snapshots on the host from now on.
@@ -249,9 +304,10 @@ class Monitor:
         return [path for path, variable in self.variables.items() if variable.use.written]
 
     def _adopt(self, first_values: State) -> None:
+        """Take in variables that the call uses for the first time."""
         bad = non_finite(first_values)
         self._bad |= bad
-        self._accounted_for |= bad.keys()
+        self.ledger.note_bad_at_first(bad)
         if self._open is not None:
             self._open.start |= first_values
 
@@ -279,7 +335,7 @@ class Monitor:
         self.step_count = report.step_count = group[0].group.stop
         self.rows = group[-1].position.first_row + group[-1].job.rows
         self._running = None
-        self._edits.listen()
+        self.ledger.listen(self.step_count - 1)
         return window
 
     def _meet(self, outcome: Outcome, report: Report) -> None:
@@ -289,6 +345,8 @@ class Monitor:
         met = {path: outcome.met.get(id(self.variables[path].handle)) for path in new}
         self._adopt(self._hold(new) | {path: v for path, v in met.items() if v is not None})
         report.executables.append(job.executable)
+        if job.executable.is_compiled and outcome.outputs is not None and not outcome.tapped:
+            report.gaps += _checks_left_out(job.executable)
         if job.executable.is_compiled:
             self._pace.copied_bytes = sum(
                 map(size_of, self.variables.read(self._written()).values())
@@ -311,7 +369,9 @@ class Monitor:
             elif sign:
                 window.signs[last] = sign
             harms_loss = sign and any(harm.role == "loss" for harm in sign.symptom.harms)
-            self.bad_losses = self.bad_losses + 1 if harms_loss else 0
+            self._bad_losses = self._bad_losses + 1 if harms_loss else 0
+            if sign:
+                self.ledger.note_harms(last, sign.symptom.harms)
             window.readings.append(reading)
             self._reading = reading
             if records and group is window.groups[0] and group[-1].reruns_exactly:
@@ -322,6 +382,9 @@ class Monitor:
         is_wanted = self.step_count in self._plan.wanted
         if window.signs or window.is_foreseen or is_wanted or not last.reruns_exactly:
             return True
+        idle = self.idle_steps + min(self._bad_losses, len(window.groups))
+        if window.is_single or (idle >= IN_A_ROW_MOST and self._plan.counts_idle_steps):
+            return True
         steps = range(window.groups[0][0].position.number, self.step_count)
         return self._pace.is_due(steps, last.job.executable.trains, window.size, window.seconds)
 
@@ -330,6 +393,8 @@ class Monitor:
         self._read(open_window, report)
         self._streams.advance(self._window(open_window, {}))
         window = self._close(open_window)
+        if self._plan.counts_idle_steps:
+            self._count_idle_steps(open_window)
         if not open_window.groups[0][-1].reruns_exactly:
             report.moments += self._first_moment(window, open_window.readings[1])
         self._open = None
@@ -337,7 +402,21 @@ class Monitor:
             self._pace.check_seconds = time.perf_counter() - began
             self._pace.dirty_batches_fail &= not open_window.is_foreseen
         finite = not (window.signs or window.spoilt or self._bad)
-        report.moments += forward.moments(window, self._plan.wanted, finite)
+        report.moments += locate.moments(window, self._plan.wanted, finite)
+
+    def _count_idle_steps(self, window: _Open) -> None:
+        """A NaN loss can have sound gradients, so only unchanged weights show a fit to be idle."""
+        if self._bad_losses < len(window.groups):  # The healthy steps explain any change.
+            self.idle_steps = min(self._bad_losses, 1)
+            return
+        uses = {path: self.variables[path].use for path in self._written()}
+        paths = [path for path, use in uses.items() if use.by_optimizer]
+        paths = paths or [path for path, use in uses.items() if not use.by_metric]
+        # An optimizer's scalars, such as the loss scale, change when it skips an update too.
+        trained = (p for p in paths if uses[p].role == "weight" or window.start[p].shape.rank)
+        now = self.variables.read(trained)
+        learns = any(differ(value, window.start[path]) for path, value in now.items())
+        self.idle_steps = 0 if learns else self.idle_steps + len(window.groups)
 
     def _close(self, open_window: _Open) -> Window:
         """Check the variables. If anything is wrong, the window is kept for `faults`."""
@@ -356,7 +435,7 @@ class Monitor:
         return window
 
     def _window(self, window: _Open, spoilt: dict[str, bool]) -> Window:
-        steps, touched = list(itertools.chain(*window.groups)), self._edits.touched
+        steps, touched = list(itertools.chain(*window.groups)), self.ledger.touched
         return Window(self.variables, window.start, steps, window.signs, spoilt, touched)
 
     def _first_moment(self, window: Window, reading: Reading) -> list[Moment]:
@@ -370,3 +449,14 @@ class Monitor:
         spoilt = any(nan or not self.variables[p].use.is_buffer for p, nan in self._bad.items())
         finite = not (spoilt or reading.sign or reading.stuck)
         return [Moment(ran.job, ran.position, snapshot, finite=finite)]
+
+
+def _checks_left_out(executable: Executable) -> list[str]:
+    """For a step that ran inside Keras's own compiled loop, which gives out nothing but results."""
+    if set(getattr(executable, "needed_taps", ())).issubset(executable.draws):
+        return []
+    return [
+        "Indices, argmaxes, sorts and casts to integers beside seeded tf.random ops are not "
+        "checked at every step of Keras's compiled loop, so a bad one can pass unseen. "
+        "Draw with keras.random."
+    ]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 _STEPS_MOST = 256
-_SNAPSHOT_SHARE = 0.005
+_SNAPSHOT_FRACTION = 0.005
 """Of the steps' own time, how much snapshots may take."""
 _COPY_BYTES_PER_SECOND = 2e9
 _RERUN_COST = 2
@@ -28,8 +28,10 @@ class Pace:
         # steps do not train, as in `predict`, an old snapshot is as good as a new one.
         gap = steps.start // 2 if trains else steps.start * 4
         # Each step that is undone runs up to a window again, so short windows then pay.
-        share = max(_SNAPSHOT_SHARE, _RERUN_COST * len(steps) * self.undone / steps.stop)
+        fraction = max(_SNAPSHOT_FRACTION, _RERUN_COST * len(steps) * self.undone / steps.stop)
         cost = self.check_seconds + self.copied_bytes / _COPY_BYTES_PER_SECOND
         return (
-            len(steps) >= min(gap, _STEPS_MOST) or size > self.memory // 4 or seconds * share > cost
+            len(steps) >= min(gap, _STEPS_MOST)
+            or size > self.memory // 2
+            or seconds * fraction > cost
         )

@@ -1,33 +1,34 @@
-"""One run in the making. Nothing else writes its record."""
+"""Enter calls and their steps in one run's record, and have each faulty step replayed."""
 
 import contextlib
 import sys
 import threading
 import time
-from collections.abc import Hashable, Iterator, Sequence
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from tfinspect import guard, history
-from tfinspect.errors import NumericError
+from tfinspect import guard, history, stack
 from tfinspect.execute.executable import Executable
-from tfinspect.execute.variables import Variables
-from tfinspect.graph import sites
-from tfinspect.monitor import dataset_loop, description, explain, folding
+from tfinspect.execute.variables import State, Variables, Weights
+from tfinspect.graph import patterns, sites
+from tfinspect.monitor import dataset_loop, explain, repeats
 from tfinspect.monitor.repeats import Judgement, Repeats, birthplaces
-from tfinspect.monitor.report import Report
-from tfinspect.monitor.window import Fault, Moment
+from tfinspect.monitor.reporter import Reporter
+from tfinspect.monitor.window import Fault, Moment, Report
 from tfinspect.options import Options
-from tfinspect.record import Call, CallKind, Finding, Step, Symptom, Writer
+from tfinspect.record import Call, CallKind, Finding, Interruption, Step, Symptom, Trace, Writer
 from tfinspect.run import Run
 from tfinspect.samples.tables import Data
 from tfinspect.store.kept import Kept
 from tfinspect.store.store import OpenCall, Store
 
 SEARCH_SECONDS = 10.0
-SEARCH_SHARE = 0.1
-"""A call may search its pipeline for so many seconds, or this share of its time if that is more."""
+SEARCH_FRACTION = 0.1
+"""A call may search its pipeline for so many seconds, or for this fraction of its time."""
 
 
 @dataclass
@@ -42,54 +43,93 @@ class _Progress:
     """The seconds spent on looking for rows in a pipeline."""
 
 
+class _ModelNames:
+    """Gives each model of a run a name of its own, since the trials of a sweep often share one."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[str, int], tuple[str, Callable[[], bool]]] = {}
+        self._counts: Counter[str] = Counter()
+
+    def of(self, name: str, identity: int, is_alive: Callable[[], bool]) -> str:
+        """`identity` is the model's `id`, which passes to another once `is_alive` gives false."""
+        if (known := self._known.get((name, identity))) and known[1]():
+            return known[0]
+        trial = guard.optional(_running_trial, None)
+        label = name if trial is None else f"{name} (trial {trial})"
+        self._counts[label] += 1
+        if self._counts[label] > 1:
+            label = f"{label} ({self._counts[label]})"
+        self._known[name, identity] = label, is_alive
+        return label
+
+
+def _running_trial() -> object:
+    """The id that KerasTuner or Optuna has given to the trial which this thread is running."""
+    for frame in stack.frames(sys._getframe()):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package in ("keras_tuner", "optuna") and "trial" in frame.f_code.co_varnames:
+            trial = frame.f_locals.get("trial")
+            return getattr(trial, "trial_id", getattr(trial, "number", None))
+    return None
+
+
 class Recording:
-    """The calls of one run, and the store of their steps."""
+    """One run in the making: its calls, and the store of their steps."""
 
     def __init__(self, options: Options, quiet: bool = False) -> None:
-        """A quiet one leaves it to its maker to show errors."""
+        """A quiet one prints nothing, and leaves it to its maker to show the run."""
         self.options = options
         self._calls: list[Call] = []
         self._open: list[OpenCall] = []
         self._lock = threading.RLock()
         self.store = Store(options.memory, self._calls, self._open)
         self.run = Run(self.store, options.ignore)
-        self._quiet = quiet
+        self.reporter = Reporter(self.run, options, quiet)
         self._progress: dict[Call, _Progress] = {}
-        self._has_news = False
-        self._told: set[Hashable] = set()
-        self.come_forward()
+        self._names = _ModelNames()
+        self._unfoldable: set[Call] = set()
+        self._left: dict[tuple[str, CallKind], tuple[Call, Weights]] = {}
+        """The latest call of each kind of each model, with the variables that it left finite."""
+        self._unwatched: dict[str, None] = {}
+        history.come_forward(self.run)
 
-    def come_forward(self) -> None:
-        """Make this the latest run. Earlier runs then give back memory, which may fail."""
-        if history.last() is not self.run:
-            guard.optional(partial(history.add, self.run), None)
+    # Calls.
 
     @property
     def has_open_calls(self) -> bool:
         return bool(self._open)
 
-    def begin(self, watcher: OpenCall | None, kind: CallKind, model: str, **fields: Any) -> Call:
+    def begin(
+        self, driver: OpenCall | None, kind: CallKind, name: str, model: Any = None, **fields: Any
+    ) -> Call:
+        """A function's call gets its name from the model that its first step turns out to use."""
         cell = guard.optional(sites.running_cell, None)
-        call = Call(kind, model, cell=cell, began=time.time(), **fields)
+        call = Call(kind, name, name=name, cell=cell, began=time.time(), **fields)
         # A call that skips is meant to train on at full speed, and each skip takes time already.
         skips = self.options.on_error == "skip"
         self._progress[call] = _Progress(Repeats(1, 0.01) if skips else Repeats(8, 0.05))
         with self._lock:
+            if model is not None and kind != "function":
+                reference = weakref.ref(model)
+                call.model = self._names.of(name, id(model), lambda: reference() is not None)
             self._calls.append(call)
-            self._open.extend([watcher] if watcher else [])
+            self._open.extend([driver] if driver else [])
         return call
 
-    def end(self, watcher: OpenCall | None, call: Call) -> None:
+    def end(self, driver: OpenCall | None, call: Call) -> None:
         with self._lock:
-            if watcher and watcher in self._open:
-                self._open.remove(watcher)
+            if driver and driver in self._open:
+                self._open.remove(driver)
             self._progress.pop(call, None)
             self._note_dropped(self.store.shelf.end(call))
             self.store.note_weights(call)
-            for old in self._calls[1 : -folding.CALLS_WITH_HEALTHY_STEPS]:
-                earlier = self._calls[: self._calls.index(old)]
-                if old not in self._progress and folding.fold(old, earlier, self.store.shelf):
-                    self._calls.remove(old)
+            for old in self._calls[1 : -repeats.CALLS_WITH_HEALTHY_STEPS]:
+                if old not in self._progress and old not in self._unfoldable:
+                    earlier = self._calls[: self._calls.index(old)]
+                    if repeats.fold(old, earlier, self.store.shelf):
+                        self._calls.remove(old)
+                    else:
+                        self._unfoldable.add(old)
 
     @contextlib.contextmanager
     def call_on_copies(self, kind: CallKind, model: str, **fields: Any) -> Iterator[Call]:
@@ -101,9 +141,37 @@ class Recording:
             self.end(None, call)
 
     def withdraw(self, call: Call) -> None:
-        """For a call that a watcher further in took over before its first step."""
+        """Forget a call that a watcher further in took over before its first step."""
         with self._lock:
             self._calls.remove(call)
+
+    # What happens in a block outside its calls.
+
+    def note_unwatched(self, sentence: str) -> None:
+        """Something ran in the block that belongs to no call, and was not watched."""
+        self._unwatched[sentence] = None
+        for call in self._calls[:1]:
+            self.note_gap(call, sentence)
+
+    def keep_an_eye_on(self, call: Call, weights: Weights) -> None:
+        """A call has ended. Its variables are checked once more when the block ends."""
+        self._left[call.model, call.kind] = call, weights
+
+    def check_weights_left(self) -> None:
+        """Before a block is called healthy: has any code ruined a model since its last call?"""
+        left, self._left = list(self._left.values()), {}
+        for call, weights in reversed(left):
+            if call in self._calls and not self.run.known_errors:
+                self.note_spoilt(call, tuple(map(Writer, weights.ruined(weights.read()))))
+
+    def end_block(self) -> None:
+        if self._unwatched and not self._calls:  # The sentences need a call to stand in.
+            self.end(None, self.begin(None, "function", "block"))
+        for sentence in list(self._unwatched):
+            self.note_unwatched(sentence)
+            self.reporter.has_news = True  # A saved run must say so too.
+
+    # Steps.
 
     def update(self, call: Call, **fields: Any) -> None:
         for name, value in fields.items():
@@ -113,14 +181,14 @@ class Recording:
         call.gaps = tuple(dict.fromkeys((*call.gaps, *sentences)))
 
     def note_spoilt(self, call: Call, writers: tuple[Writer, ...]) -> None:
-        """A step that met those variables has told of them already."""
+        """Record what outside code left non-finite, unless a step has met it and told of it."""
         if (
             writers
             and writers != call.spoilt_by
             and not any(error.phase == "weights" for error in self._errors_of(call))
         ):
             call.spoilt_by = writers
-            self._has_news = True
+            self.reporter.has_news = True
             self._keep_last_good(call, call.step_count - 1)
 
     def _errors_of(self, call: Call) -> list[Finding]:
@@ -133,11 +201,13 @@ class Recording:
         """Enter what is known of the steps without a replay."""
         call.step_count, shelf = report.step_count, self.store.shelf
         for executable in report.executables:
-            self._describe(call, executable)
+            self._describe(call, executable, variables)
         for number, loss in report.losses.items():
             call.losses.extend([loss] * (number + 1 - len(call.losses)))
             call.losses[number] = loss  # That of a step which was applied again replaces the first.
         call.skipped.extend(report.skipped)
+        if report.gaps:
+            self.note_gap(call, *report.gaps)
         for signature in report.repeats:
             self._count(call, self._progress[call].repeats.seen((signature, frozenset())))
         for moment in report.moments:
@@ -159,12 +229,27 @@ class Recording:
         return progress.judged[number]
 
     def make_way(self) -> None:
-        """For the next snapshot of a call that trains."""
+        """Free memory for the next snapshot of a call that trains."""
         self._note_dropped(self.store.shelf.make_way())
 
-    def spend(self, call: Call, seconds: float) -> None:
-        """Count time towards the share that repeats may take."""
+    def end_search(self, call: Call, seconds: float) -> None:
+        """All suspect steps have been looked into. The time counts against further replays."""
+        call.interrupted = call.unwatched = None
         self._progress[call].repeats.spend(seconds)
+
+    def note_interruption(
+        self, call: Call, known: Interruption | None, moment: Moment, variables: Variables
+    ) -> None:
+        """The search for a faulty step was interrupted. `moment` is the last state before it."""
+        first = moment.position.number
+        last = known.last if known else call.step_count - 1
+        where = f"step {first}" if first >= last else f"steps {first} to {last}"
+        call.unwatched = f"Something went wrong in {where}; its replay was interrupted."
+        recorded = (kept.step for kept in self.store.shelf.of(call))
+        if not any(step.number == first and step.symptom for step in recorded):
+            self._note_dropped(self.store.shelf.add(self._kept(call, moment, None, variables)))
+        self._keep_last_good(call, first)
+        call.interrupted, self.reporter.has_news = known, True
 
     def _judge(
         self,
@@ -175,12 +260,14 @@ class Recording:
         data: Data | None,
     ) -> Judgement:
         fault = guard.optional(partial(dataset_loop.narrowed, fault, variables), fault)
-        moment, repeats = fault.moment, self._progress[call].repeats
+        moment, met = fault.moment, self._progress[call].repeats
         number = moment.position.number
         kept = self._kept(call, moment, fault.symptom, variables)
+        if fault.symptom.drifted and fault.symptom.nan_in_batch:
+            kept = self._in_spite_of_drift(kept)
         trace = kept.find_origin(self.store.shelf.room_for_values())
         birth = birthplaces(trace) or fault.signature, ruined
-        judgement = repeats.earlier(birth, bool(ruined))
+        judgement = met.earlier(birth, bool(ruined))
         if judgement is None and fault.symptom.raised and not (trace.index_faults or trace.notes):
             judgement = Judgement(number, is_error=False, ruins=False)
         elif judgement is None:
@@ -190,18 +277,28 @@ class Recording:
             errors = self.run.errors_in(kept.step)
             trained = any(harm.ruins and not harm.is_buffer for harm in fault.symptom.harms)
             ruins = trained or any(ruined or error.phase == "weights" for error in errors)
-            is_batchs = not any(e.phase == "weights" or e.diverged_at is not None for e in errors)
-            judgement = Judgement(number, bool(errors), ruins, is_batchs)
+            caused_by_batch = not any(
+                e.phase == "weights" or e.diverged_at is not None for e in errors
+            )
+            judgement = Judgement(number, bool(errors), ruins, caused_by_batch)
             self._keep_last_good(call, number)
-            self._has_news = self._has_news or bool(errors)
+            self.reporter.has_news = self.reporter.has_news or bool(errors)
         # That one NaN of a batch was dropped says nothing about a NaN in another column.
         is_typical = judgement.is_error or not fault.symptom.is_only_in_batch
-        repeats.note((fault.signature, ruined) if is_typical else None, birth, judgement)
+        met.note((fault.signature, ruined) if is_typical else None, birth, judgement)
         return judgement
+
+    def _in_spite_of_drift(self, kept: Kept) -> Kept:
+        """A NaN in the batch is an origin on any weights, so it needs no exact run forward."""
+        assert kept.step.symptom is not None
+        symptom = replace(kept.step.symptom, drifted=False)
+        trusting = kept.as_step(replace(kept.step, symptom=symptom))
+        trace = trusting.replay(0)
+        return trusting if trace.reproduces(symptom) and _is_all_from_batch(trace) else kept
 
     def _explained(self, call: Call, kept: Kept, moment: Moment, data: Data | None) -> Kept:
         progress, room = self._progress[call], self.store.shelf.room_for_values()
-        allowed = max(SEARCH_SECONDS, SEARCH_SHARE * (time.time() - (call.began or time.time())))
+        allowed = max(SEARCH_SECONDS, SEARCH_FRACTION * (time.time() - (call.began or time.time())))
         kept, seconds = explain.explained(kept, moment, data, allowed - progress.searched, room)
         progress.searched += seconds
         return kept
@@ -211,6 +308,12 @@ class Recording:
         call.restored = None
         if (step := self._keep_last_good(call, number)) is not None:
             self.store.put_back(step)
+
+    def last_good_state(self, call: Call) -> tuple[int, State] | None:
+        """The variables that `go_back` would write now, with the number of their step."""
+        step = self._keep_last_good(call, call.step_count - 1)
+        kept = step and self.store.shelf.get(step)
+        return (kept.step.number, kept.snapshot.before_step) if kept else None
 
     def _keep_last_good(self, call: Call, number: int) -> Step | None:
         """Record for good the step to go back to. After divergence, it is before the climb."""
@@ -243,58 +346,31 @@ class Recording:
     def _count(self, call: Call, judgement: Judgement) -> None:
         call.repeats[judgement.first] = call.repeats.get(judgement.first, 0) + 1
 
-    def _describe(self, call: Call, executable: Executable) -> None:
-        """Add what can be read off the graph."""
+    def _describe(self, call: Call, executable: Executable, variables: Variables) -> None:
+        """Add what can be read off a step's graph: its layers, its mode, its unstable formulas."""
         self.note_gap(call, *executable.gaps)
         described = self._progress[call].described
         if id(executable.outline) in described:  # Eager steps that are alike share one.
             return
         described.add(id(executable.outline))
-        self.update(call, **description.of(executable, call, is_first=len(described) == 1))
-
-    @property
-    def has_news(self) -> bool:
-        """Whether an error has come since the last report."""
-        return self._has_news
-
-    def report(self) -> None:
-        """Tell of errors that are new, and save the run if that was asked for."""
-        self._has_news = False
-        try:
-            new = self._untold()
-            self._told.update(map(_key, new))
-            if new and not self._quiet:
-                self.come_forward()
-                if not history.announce_error(self.run):
-                    print(self.run.describe(new), file=sys.stderr)
-            if self.options.save_to is not None:
-                self.run.write(self.options.save_to)
-        except Exception as error:
-            guard.logger.warning("A run could not be reported or saved.", exc_info=True)
-            reason = f"{type(error).__name__}: {error}"
-            guard.warn(f"tfinspect could not report or save this run. {reason}")
-
-    def error(self, call: Call) -> NumericError | None:
-        """For `on_error="raise"`: the exception for the errors that are new. Saves the run."""
-        new = self._untold()
-        if not new or self.options.on_error != "raise":
-            return None
-        self._told.update(map(_key, new))
-        call.raised = NumericError.__name__
-        self.report()
-        if not self._quiet:
-            history.announce_error(self.run)
-        return NumericError(self.run.describe(new), new[0], self.run)
-
-    def _untold(self) -> list[Finding]:
-        return [error for error in self.run.known_errors if _key(error) not in self._told]
-
-    def finish(self) -> None:
-        try:
-            self.run.warn_of_unmatched()
-        except Warning as warning:  # Warnings are errors here.
-            print(warning, file=sys.stderr)
+        program = executable.program
+        found = (*patterns.unstable_patterns(program), *call.patterns)
+        call.patterns = list({(one.name, one.node.place): one for one in found}.values())
+        call.layer_ids = call.layer_ids | {path: one.id for path, one in program.layers.items()}
+        call.layers = call.layers | {path: one.class_name for path, one in program.layers.items()}
+        call.trains = call.trains or executable.trains
+        if not executable.is_compiled:
+            call.mode = "eager"
+        elif call.mode == "graph" and any(place.xla for place in program.places):
+            call.mode = "xla"
+        if call.kind == "function" and len(described) == 1:
+            model = next((p.label.layers[0] for p in program.places if p.label.in_model), None)
+            weights = Weights({p: v for p, v in variables.items() if v.use.role == "weight"})
+            call.name, identity = (model.name, model.id) if model else (call.name, id(call))
+            with self._lock:
+                call.model = self._names.of(call.name, identity, lambda: weights.all_exist)
 
 
-def _key(error: Finding) -> Hashable:
-    return error.title, error.recorded
+def _is_all_from_batch(trace: Trace) -> bool:
+    births = [trace.births[number] for number in trace.harmful_births]
+    return bool(births) and all(birth.source == "input" or birth.parents for birth in births)

@@ -10,8 +10,7 @@ from tfinspect.execute.job import Job
 from tfinspect.execute.variables import State, Variables, non_finite, worsened
 from tfinspect.monitor import locate, symptoms
 from tfinspect.monitor.recording import Recording
-from tfinspect.monitor.report import Report
-from tfinspect.monitor.window import Moment, Position, Ran, Sign, Window
+from tfinspect.monitor.window import Moment, Position, Ran, Report, Sign, Window
 from tfinspect.record import Array, Call, Symptom
 
 

@@ -1,11 +1,11 @@
-"""The real steps since a snapshot, as plain data."""
+"""What a monitor and its call hand each other, as plain data: steps, windows and faults."""
 
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tfinspect.execute.executable import Tapped
+from tfinspect.execute.executable import Executable, Tapped
 from tfinspect.execute.job import Job, Outcome
 from tfinspect.execute.snapshot import Snapshot
 from tfinspect.execute.variables import State, Variables
@@ -104,3 +104,40 @@ class Fault:
     moment: Moment
     symptom: Symptom
     signature: Hashable
+
+
+class Plan(NamedTuple):
+    """What a call asks of its monitor."""
+
+    wanted: frozenset[int]
+    """The numbers of further steps to record."""
+    memory: int
+    is_familiar: Callable[[Hashable], bool]
+    """Whether a step with this signature may be counted as a repeat without a closer look."""
+    reads_at_once: bool = False
+    """Whether to read each step's results even on an accelerator, where the host then waits."""
+    steps_before: int = 0
+    """How many steps the model has trained before this call."""
+    skips: bool = False
+    """Whether faulty steps will be undone, so that no other code may copy their weights first."""
+    counts_idle_steps: bool = False
+    """Whether to find out if steps with a non-finite loss still change the weights."""
+
+
+@dataclass
+class Report:
+    """What a monitor has found out since its last report, apart from faults."""
+
+    step_count: int
+    executables: list[Executable] = field(default_factory=list)
+    """Those that have run for the first time."""
+    losses: dict[int, float] = field(default_factory=dict)
+    repeats: list[Hashable] = field(default_factory=list)
+    """The signatures of steps that were familiar."""
+    moments: list[Moment] = field(default_factory=list)
+    """Steps to record, that are not known to be faulty."""
+    skipped: list[int] = field(default_factory=list)
+    redone: list[Ran] = field(default_factory=list)
+    """The steps after a skipped one, with their new results."""
+    gaps: list[str] = field(default_factory=list)
+    """A sentence for each check that could not be made."""

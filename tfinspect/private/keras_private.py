@@ -7,6 +7,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -22,6 +23,8 @@ AFTER_LAST_BATCH = "_get_metrics_result_or_logs"
 """The model's method that `fit` calls after an epoch's last batch, before validation."""
 VALIDATION_FLAG = "_use_cached_eval_dataset"
 """The keyword with which `fit` calls `evaluate`."""
+MAKES_STEP_FUNCTION = re.compile(r"\b_?make_(train_|test_|predict_)?function\b")
+"""Matches the qualified names of the compiled functions that run a model's steps."""
 NAMES: dict[CallKind, str] = {"fit": "train", "evaluate": "test", "predict": "predict"}
 
 
@@ -90,6 +93,38 @@ def update_methods() -> list[tuple[type, str]]:
     scaling = keras.optimizers.LossScaleOptimizer
     older = ((optimizer, "apply_gradients") for optimizer in classes().optimizer[1:])
     return [(keras.Optimizer, "apply"), (scaling, "apply"), *older]
+
+
+def checkpoint_writers() -> list[tuple[Any, str]]:
+    """The functions that read the variables for a file, each with its class or module.
+
+    Between them they serve `.keras` and `.h5` files, pickling, `tf.train.Checkpoint` and
+    SavedModel.
+    """
+    checkpoint = sys.modules["tensorflow.python.checkpoint.checkpoint"]
+    writers = [
+        (checkpoint.Checkpoint, "_write"),
+        (checkpoint.TrackableSaver, "save"),
+        (sys.modules["keras.src.saving.saving_lib"], "_save_state"),
+        (sys.modules["keras.src.legacy.saving.legacy_h5_format"], "save_weights_to_hdf5_group"),
+        (keras.Model, "export"),
+    ]
+    if _keras_2() is not None:
+        writers += [
+            (sys.modules["tf_keras.src.saving.saving_lib"], "_save_state"),
+            (sys.modules["tf_keras.src.saving.legacy.hdf5_format"], "save_weights_to_hdf5_group"),
+        ]
+    return writers
+
+
+def loss_scale(model: Any) -> tuple[Any, float] | None:
+    """The variable by which the model's optimizer scales the loss, and its first value."""
+    optimizer: Any = getattr(model, "optimizer", None)
+    if is_keras_2(model):
+        scale = getattr(getattr(optimizer, "_loss_scale", None), "current_loss_scale", None)
+    else:
+        scale = getattr(optimizer, "dynamic_scale", None)
+    return None if scale is None else (scale, float(optimizer.initial_scale))
 
 
 def after_last_batch(model: type) -> str:

@@ -1,6 +1,6 @@
 """The record of a run. NumPy only: every other part may import it."""
 
-from tfinspect.record.call import Call, CallKind, Writer
+from tfinspect.record.call import Call, CallKind, Interruption, Writer
 from tfinspect.record.dump import Dump, has_inf_or_nan
 from tfinspect.record.finding import Finding, Severity
 from tfinspect.record.node import Node, Phase, Site, layer_name
@@ -23,6 +23,7 @@ __all__ = [
     "Harm",
     "Hop",
     "IndexFault",
+    "Interruption",
     "Node",
     "NotKeptError",
     "Pattern",

@@ -20,7 +20,7 @@ class Writer:
     """The class of the Keras callback that it ran in."""
     site: Site | None = None
     passes_on: bool = False
-    """Whether it took what a faulty step had left non-finite, as an average of weights does."""
+    """Whether it came after a step had made the weights, or the results it took, non-finite."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +84,8 @@ class Call:
     loss_scale_reset: float | None = None
     """The value to which a collapsed loss scale was set back when the fit was stopped."""
     interrupted: Interruption | None = None
+    trains: bool = False
+    """Whether any of its steps writes a variable other than a metric's."""
     unchecked: bool = False
     """Whether steps have run since the last check of all that the call leaves behind."""
     name: str = ""

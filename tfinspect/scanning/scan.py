@@ -64,7 +64,7 @@ def scan(model: keras.Model, data: Data, options: Options, on_progress: OnProgre
             cut_short = ended and f"The scan was {ended} after {scanner.rows:,} samples."
             recording.update(call, scan=found, step_count=scanner.batches, unwatched=cut_short)
             recording.end(watcher, call)
-    recording.finish()
+    recording.reporter.finish()
     return recording.run
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from tfinspect.execute import batch
 from tfinspect.experiment.trials import Trial, Trials
 from tfinspect.monitor.recording import Recording
-from tfinspect.monitor.report import Report
+from tfinspect.monitor.window import Report
 from tfinspect.record import Call
 from tfinspect.record.scan import BadSample
 from tfinspect.samples.grid import Column, Grid

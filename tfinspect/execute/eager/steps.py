@@ -105,6 +105,11 @@ class Eager:
         if self._known is tuple:
             self._listening.enter_context(tf_private.observing_handles(self._expect))
 
+    def stop_listening(self) -> None:
+        """Take the op callback off, also if an interrupt came while that was being done."""
+        self._listening.close()
+        tf_private.remove_op_callback(self._note)
+
     def _expect(self, variable: Any, handle: Tensor) -> None:
         if id(handle) not in self._names and not tf.is_symbolic_tensor(handle):
             self._names[id(handle)] = variable.name.removesuffix(":0")

@@ -1,6 +1,7 @@
 """An eager step that has no function: it begins at a `GradientTape` and ends after the update."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -19,15 +20,39 @@ _NAMED_ITEMS_MOST = 32
 class Taped(Eager):
     """An eager step that the user's own code runs, between `start` and `finish`."""
 
-    def __init__(self, steps: EagerSteps, names: Mapping[str, Any]) -> None:
-        """`names` are the user's Python variables as the step begins."""
+    def __init__(self, steps: EagerSteps, names: Mapping[str, Any], room: int) -> None:
+        """`names` are the user's Python variables as the step begins.
+
+        Only an update shows where a step ends, and none may come, as after a saliency map. So
+        between the gradients and the update the step holds no more than `room` further bytes.
+        """
         super().__init__(steps, lambda: None, None, {})
         self.is_updating = False
+        self._room = room
         self._candidates = {n: v for n, v in names.items() if n[:1] != "_" and _may_be_data(v)}
         self._x: Any = None
         self._targets: list[Any] = []
         self._gradients: list[Any] = []
         self._updates = self._awaited = 0
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether its room is used up, so that it writes down no more ops."""
+        return self._room < 0
+
+    def _write_down(self, *op: Any) -> None:
+        if self._room < 0:
+            return
+        inputs, drawn = len(self._inputs), len(self._drawn)
+        super()._write_down(*op)
+        holds_more = len(self._inputs) > inputs or len(self._drawn) > drawn
+        if (
+            holds_more
+            and self._awaited
+            and not (self.is_updating or tf_private.tape_is_recording())
+        ):
+            new = [*self._inputs[inputs:], *itertools.islice(self._drawn.values(), drawn, None)]
+            self._room -= sum(batch.size_of(t) for t in new if t.dtype != tf.resource)
 
     def note_input(self, x: Any) -> None:
         """The first model's input tells how many rows the batch has."""

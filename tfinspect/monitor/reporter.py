@@ -1,0 +1,195 @@
+"""Tell the user of a run's findings, each once: print them, raise them, and save the run."""
+
+import itertools
+import sys
+import weakref
+from collections.abc import Hashable
+from pathlib import Path
+from typing import NamedTuple
+
+from tfinspect import guard, history
+from tfinspect.errors import NumericError
+from tfinspect.options import Options
+from tfinspect.record import Call, Finding, archive
+from tfinspect.run import Run
+
+
+class Reporter:
+    """Speaks for one run. A quiet one prints nothing, and leaves it to its maker to show it."""
+
+    def __init__(self, run: Run, options: Options, quiet: bool) -> None:
+        self.has_news = False
+        """Whether an error may have come since the last report."""
+        self._run, self._options, self._quiet = run, options, quiet
+        self._told: set[Hashable] = set()
+        self._has_printed = False
+
+    def report(self, prints: bool = True) -> None:
+        """Tell of new errors, with the run's warnings, and save the run if that was asked for."""
+        self.has_news = False
+        with _Reporting():
+            if errors := self._take_untold("error"):
+                self._show(errors, prints)
+            elif prints:
+                self._print_outcomes()
+        self._save()
+
+    def report_midway(self) -> None:
+        """The same while a call goes on. A notebook shows the run once the call has ended."""
+        if history.shows_errors():
+            self.has_news = False
+            self._save()
+        else:
+            self.report()
+
+    def report_warnings(self) -> None:
+        """Look for warnings, and print those that are new."""
+        if not self._quiet:
+            with _Reporting():
+                if warnings := self._new_warnings():
+                    self._print(warnings)
+
+    def finish(self, replays: bool = True) -> None:
+        """The block, or a callback's call, has ended."""
+        if replays:
+            self.report_warnings()
+        self._print_outcomes()
+        try:
+            self._run.warn_of_unmatched()
+        except Warning as warning:  # Warnings are errors here.
+            print(warning, file=sys.stderr)
+
+    def error(self, call: Call) -> NumericError | None:
+        """For `on_error="raise"`: the exception for the errors that are new. Saves the run."""
+        if self._options.on_error != "raise" or not (errors := self._take_untold("error")):
+            return None
+        call.raised, self.has_news = NumericError.__name__, False
+        warnings: list[Finding] = guard.optional(self._new_warnings, [])
+        verdict = self._run.describe([*errors, *warnings])
+        self._save()
+        if not self._quiet:
+            history.announce_error(self._run)
+        return NumericError(verdict, errors[0], self._run)
+
+    def _show(self, errors: list[Finding], prints: bool) -> None:
+        if prints and not self._quiet:
+            history.come_forward(self._run)
+            if not history.announce_error(self._run):
+                self._print([*errors, *self._new_warnings()])
+
+    def _take_untold(self, severity: str) -> list[Finding]:
+        found = (finding for finding in self._run.known_findings if finding.severity == severity)
+        new = [finding for finding in found if _key(finding) not in self._told]
+        self._told.update(map(_key, new))
+        return new
+
+    def _new_warnings(self) -> list[Finding]:
+        """Most warnings take a replay of a healthy step, which an interrupt must not wait for."""
+        calls = self._run.calls
+        if not any(call.interrupted or call.raised == "KeyboardInterrupt" for call in calls[-2:]):
+            steps = self._run.source.steps
+            self._run.replay(s for s in steps if _may_have_warnings(s.owner))
+        return self._take_untold("warning")
+
+    def _print(self, findings: list[Finding]) -> None:
+        self._has_printed = True
+        self._told.update(self._run.outcomes)
+        print(self._run.describe(findings), file=sys.stderr)
+
+    def _print_outcomes(self) -> None:
+        """What became of the calls since a verdict was printed in their midst."""
+        if self._has_printed and not any(call.unchecked for call in self._run.calls):
+            for line in self._run.outcomes:
+                if line not in self._told:
+                    self._told.add(line)
+                    print(f"tfinspect: {line}", file=sys.stderr)
+
+    def _save(self) -> None:
+        if self._options.save_to is not None:
+            with _Reporting():
+                _save_beside_errors(self._run, self._options.save_to)
+
+
+def _may_have_warnings(call: Call) -> bool:
+    """Predictions are left out: they are often many and quick, and a replay would slow them."""
+    return call.kind != "predict" and not call.validation and (call.trains or bool(call.losses))
+
+
+def _key(finding: Finding) -> Hashable:
+    if finding.severity == "error":
+        return finding.title, finding.model, finding.recorded
+    return finding.kind, finding.model, finding.layer_path, finding.site
+
+
+class _Reporting(guard.Guard):
+    """In this block an exception becomes a warning, since a full disk must not end the training."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            lambda reason: guard.warn(f"tfinspect could not report or save this run. {reason}")
+        )
+
+    def _log(self, error: Exception) -> None:
+        guard.logger.warning("A run could not be reported or saved.", exc_info=error)
+
+
+class _Saved(NamedTuple):
+    """What a file holds, as far as is needed to tell whether it may be replaced."""
+
+    stamp: tuple[int, int]
+    """The file's time and size."""
+    errors: frozenset[str | None]
+    """The phases of its run's errors."""
+    run: "weakref.ref[Run] | None" = None
+    """The run of this process that wrote it."""
+
+
+_saved: dict[Path, _Saved] = {}
+_said_to_be_kept: set[tuple[Path, tuple[int, int]]] = set()
+
+
+def _save_beside_errors(run: Run, path: Path) -> None:
+    """Save a run, but replace neither another run's error nor a file that is no saved run.
+
+    A run with an error of its own takes the name, and the earlier error moves to `nan.1.ext`. Any
+    other run goes to `nan.latest.ext`. Weights that were bad from the start are no error of a
+    run's own: they are what the earlier error left behind.
+    """
+    phases = frozenset(error.phase for error in run.known_errors)
+    unimportant: set[str | None] = set()
+    while path.exists() and path.stat().st_size:
+        old = _content(path)
+        if old and (old.errors <= unimportant or (old.run and old.run() is run)):
+            break
+        if old and phases - {"weights"}:
+            numbered = (_sibling(path, str(number)) for number in itertools.count(1))
+            aside = path.rename(next(other for other in numbered if not other.exists()))
+            print(f"tfinspect moved the earlier error in {path} to {aside}.", file=sys.stderr)
+            break
+        kept, path, unimportant = (path, _stamp(path)), _sibling(path, "latest"), {"weights"}
+        if kept not in _said_to_be_kept:
+            _said_to_be_kept.add(kept)
+            reason = "holds an earlier error" if old else "is not a saved run"
+            print(f"tfinspect saves to {path}, as {kept[0]} {reason}.", file=sys.stderr)
+    run.write(path)
+    _saved[path] = _Saved(_stamp(path), phases, weakref.ref(run))
+
+
+def _content(path: Path) -> _Saved | None:
+    """`None` for a file that cannot be opened as a run."""
+    if path not in _saved or _saved[path].stamp != _stamp(path):
+        try:
+            errors = Run(*archive.load(path, archive.MAX_BYTES)).known_errors
+        except ValueError:
+            return None
+        _saved[path] = _Saved(_stamp(path), frozenset(error.phase for error in errors))
+    return _saved[path]
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_mtime_ns, status.st_size
+
+
+def _sibling(path: Path, word: str) -> Path:
+    return path.with_name(f"{path.stem}.{word}{path.suffix}")
