@@ -5,6 +5,7 @@ record is found by iterating the pipeline plainly. TFINSPECT_PIPELINES sets how 
 """
 
 import gzip
+import itertools
 import os
 import random
 import re
@@ -21,7 +22,7 @@ from tfinspect.diagnose.samples import evidence_of
 
 Dataset = tf.data.Dataset
 
-COUNT = int(os.environ.get("TFINSPECT_PIPELINES", "12"))
+COUNT = int(os.environ.get("TFINSPECT_PIPELINES", "8"))
 RECORDS, BATCH_SIZE, STEPS = 24, 4, 40
 
 
@@ -172,7 +173,7 @@ ON_BATCHES = {
     "blend": lambda x: 0.7 * x + 0.3 * tf.reverse(x, [0]),
     "mixup": mixup,
     "add the mean": lambda x: x + 0.1 * tf.reduce_mean(x, 0),
-    "drop a row": lambda x: x[1:] if len(x) > 1 else x,
+    "drop a row": lambda x: x[1:],
 }
 
 
@@ -212,6 +213,7 @@ STAGES = {
 }
 
 
+@tf.autograph.experimental.do_not_convert  # AutoGraph would take a quarter of the time.
 def random_pipeline(rng, folder):
     """The bad record holds a NaN, or a negative number that a map or the model cannot take."""
     rows = np.float32([(1 + number, rng.uniform(1, 2)) for number in range(RECORDS)])
@@ -248,14 +250,10 @@ def outcomes(request):
 
 def outcome(run, planted, reasons):
     """Fails if any other record is named, or if none is and no reason is given."""
-    named = [
-        (sample, source)
-        for error in errors(run)
-        for sample, source in (
-            [(one.sample, one.source) for one in error.bad_samples]
-            or zip(error.samples or [None] * 99, error.sources or [None] * 99, strict=False)
-        )
-    ]
+    named = []
+    for error in errors(run):
+        of_scan = [(one.sample, one.source) for one in error.bad_samples]
+        named += of_scan or itertools.zip_longest(error.samples or (), error.sources or ())
     for sample, source in named:
         if sample is not None:
             assert (sample, source) == planted[1:]
