@@ -225,3 +225,9 @@ def test_a_maps_arguments_go_by_the_users_names_and_a_rebuilt_batch_is_said_to_b
     assert listed(run, "sample", "value") == [(5, -3)]
     assert "the record's price" in run.origin.why
     assert "rebuilt batch" in run.origin.recorded.trace.notes[-1]
+
+
+def test_the_header_of_a_single_listed_file_stays_skipped(tmp_path):
+    (path := tmp_path / "data.txt").write_text("amount\n1\nnan\n")
+    lines = Dataset.list_files(str(path)).flat_map(tf.data.TextLineDataset).skip(1)
+    assert bad_names(Pipeline(lines.map(tf.strings.to_number).batch(2))) == [(2, f"{path}, line 3")]

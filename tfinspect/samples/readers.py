@@ -151,7 +151,7 @@ class Batches(Reader):
         orders = [array for array in self._held if _is_permutation(array, position)]
         hooks = ("on_epoch_begin", "on_epoch_end")
         has_hook = any(_is_overridden(self._dataset, name) for name in hooks)
-        if has_hook and not orders and getattr(self._dataset, "shuffle", True):
+        if not orders and getattr(self._dataset, "shuffle", has_hook):
             return None
         places = list(dict.fromkeys(int(order[position]) for order in orders)) or [position]
         if hasattr(inputs, "__array__"):

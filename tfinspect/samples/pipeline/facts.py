@@ -53,6 +53,12 @@ def can_make_nan(stage: Stage) -> bool:
     return any(maps.can_make_nan(function) for one in computing for function in one.functions)
 
 
+def length(dataset: tf.data.Dataset) -> int | None:
+    """How many elements a dataset has, if it ends and that is known without reading it."""
+    count = int(dataset.cardinality()) if tf.executing_eagerly() else -1
+    return count if count >= 0 else None
+
+
 def is_fixed_shuffle(stage: Stage) -> bool:
     """Whether it is a shuffle whose order follows from its seed, and is the same in every epoch."""
     if stage.kind != "shuffle" or stage.setting("reshuffle_each_iteration") is not False:
@@ -63,6 +69,8 @@ def is_fixed_shuffle(stage: Stage) -> bool:
 def is_scrambled(stage: Stage) -> bool:
     """Whether a shuffle or a race of threads gives the elements in an order that is not known."""
     shuffles = (earlier for earlier in upstream(stage) if "shuffle" in earlier.kind)
+    # `list_files` shuffles even a single file.
+    shuffles = (one for one in shuffles if length(one.dataset) != 1)
     if not all(map(is_fixed_shuffle, shuffles)) or has_op(stage, "ShuffleDataset"):
         return True
     return any(earlier.is_sloppy for earlier in upstream(stage))

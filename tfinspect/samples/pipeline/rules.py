@@ -167,7 +167,7 @@ def _may_lose_records(stage: Stage) -> bool:
     if stage.kind in ("filter", "take_while") and maps.draws(stage.function):
         return True
     if stage.kind == "zip":
-        lengths = {_length(branch.dataset) for branch in stage.inputs if _has_records(branch)}
+        lengths = {facts.length(branch.dataset) for branch in stage.inputs if _has_records(branch)}
         drops = sum(map(_has_records, stage.inputs)) > 1 and (len(lengths) > 1 or None in lengths)
     else:
         drops = stage.kind in (*facts.PICKS, "take_while", "window")
@@ -184,12 +184,6 @@ def _picks_inside(stage: Stage) -> bool:
         return True
     values = (node.attr["value"].tensor for node in nodes if "drop_remainder" in node.name)
     return facts.is_scrambled(stage) and any(any(value.bool_val) for value in values)
-
-
-def _length(dataset: Dataset) -> int | None:
-    """How many elements a dataset has, if it ends and that is known without reading it."""
-    count = int(dataset.cardinality()) if tf.executing_eagerly() else -1
-    return count if count >= 0 else None
 
 
 # Stages that choose or repeat elements
@@ -248,9 +242,8 @@ def _filter(stage: Stage, need: Need) -> Tagged:
     """`filter` and `take_while`."""
     function, captured = stage.function, maps.captures_on_copies(stage.function)
     ends_early = stage.kind == "take_while"
-    tagged = _input(
-        stage, need, counted=need.counted or (ends_early and not facts.is_endless(stage))
-    )
+    needs_order = ends_early and not facts.is_endless(stage)
+    tagged = _input(stage, need, counted=need.counted or needs_order)
     keeps = unconverted(lambda tags, element: function.call(element, captured))
     tagged = tagged.then(lambda dataset: getattr(dataset, stage.kind)(keeps))
     if maps.draws(function) or (ends_early and facts.is_scrambled(stage)):
@@ -279,9 +272,8 @@ def _map(stage: Stage, need: Need) -> Tagged:
     captured = maps.captures_on_copies(function)
 
     def apply(tags: Tags, element: Any) -> Any:
-        return {**tags, **(opened.pack(element) if opened else {})}, function.call(
-            element, captured
-        )
+        carried = opened.pack(element) if opened else {}
+        return {**tags, **carried}, function.call(element, captured)
 
     is_followed = chains is not tagged.chains
     if not (is_followed or need.rows) and maps.can_mix_rows(function):
@@ -474,7 +466,7 @@ def _zip(stage: Stage, need: Need) -> Tagged:
         for at, one in enumerate(inputs)
         if (at in whole and not need.counted) or not (facts.is_endless(one) or _counts(one))
     ]
-    lengths = {_length(datasets[at]) for at in ending}
+    lengths = {facts.length(datasets[at]) for at in ending}
     is_uneven = whole and len(ending) > 1 and (len(lengths) > 1 or None in lengths)
     unread = [sentence for branch in own for sentence in branch.unread]
     if is_uneven and not facts.has(stage, "generator") and set(whole) <= set(ending):
