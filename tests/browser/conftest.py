@@ -38,6 +38,7 @@ def shared_lab(browser, server):
         expect(lab.sidebar).to_contain_text("%%tfinspect")
         for cell in (cells.SETUP, cells.MODEL, cells.HOUSES + cells.HELPERS):
             lab.run(cell)
+        lab.save()  # Some tests reload the page.
         yield lab
         assert [error for error in lab.errors if "tfinspect" in error or "blob:" in error] == []
 

@@ -180,5 +180,5 @@ def test_a_restart_or_a_dead_kernel_gets_a_message(failed):
     expect(lab.sidebar).to_contain_text("No notebook is open")
 
     lab.open("shared.ipynb")
-    expect(findings(lab.notebook).first).to_contain_text("in layer")
+    expect(findings(lab.notebook).first).to_contain_text("SelectV2 in layer")
     expect(lab.notebook.get_by_text("model not found").first).to_be_hidden()
