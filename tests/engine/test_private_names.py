@@ -71,6 +71,12 @@ def custom_loop():
     return model, lambda: [step(x) for x in (data()[0][:4], data()[0][4:8])]
 
 
+def seeded_loop():
+    """On older Keras a seeded fit keeps to Keras's own trace, so only this redirects one."""
+    step = tfinspect.watch(tf.function(noisy))
+    return net(), lambda: step(tf.ones(4))
+
+
 def predictions_in_groups():
     model = net(steps_per_execution=2)
     return model, lambda: model.predict(data()[0], batch_size=8, verbose=0)
@@ -106,6 +112,7 @@ PROGRAMS = [
     lambda: own_step(tf.function),
     lambda: own_step(lambda step: step),
     fit_of_keras_2,
+    seeded_loop,
 ]
 NEVER_RAISING = {"classes", "are_symbolic", "call_frame"}
 """They read public attributes, and compare a name."""

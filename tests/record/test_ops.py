@@ -208,6 +208,11 @@ def test_the_kinds_of_arithmetic():
         low, high = (1.1, 3) if name == "Acosh" else (0.1, 0.9)
         steps = np.diff(call(name, [tf.linspace(low, high, 9)], {})[0])
         assert (steps >= 0).all() or (steps <= 0).all(), name
+    for name in (name for name in NUMERIC if facts_of(name).gives):
+        (low, high), out = facts_of(name).gives, call(name, [tf.constant([[-80.0, 80.0]])], {})[0]
+        assert np.allclose(np.clip(out, -9, 9), np.clip([low, high], -9, 9), atol=0.02), name
+    for name in rows_with(levels_off=True):
+        assert np.isfinite([plain(name, end)[0][PLACE] for end in ("inf", "-inf")]).any(), name
     for name in set(rows_with(zero_masks=True)) - {"LogicalAnd"}:
         assert not plain(name, "all pairs")[0][3:, 3].any(), name
 

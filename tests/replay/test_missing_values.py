@@ -14,6 +14,7 @@ from tfinspect.replay import kernels
 SWALLOWERS = {
     "fused relu": lambda: [layers.Dense(8, "relu")],
     "pooling": lambda: [layers.Reshape((4, 1)), layers.MaxPool1D(4), layers.Flatten()],
+    "pooling of NaNs": lambda: [layers.Dense(4), *SWALLOWERS["pooling"]()],
     "clip": lambda: [Apply(lambda x: tf.clip_by_value(x, 0.0, 3.0))],
     "comparison": lambda: [Apply(lambda x: tf.cast(x > 1.5, x.dtype))],
     "cast to booleans": lambda: [Apply(lambda x: tf.cast(tf.cast(x, "bool"), x.dtype))],
@@ -55,7 +56,7 @@ def replays(monkeypatch):
     ("name", "options"),
     [
         *((name, {}) for name in SWALLOWERS),
-        ("pooling", {"jit_compile": True}),
+        ("pooling of NaNs", {"jit_compile": True}),
         ("comparison", {"jit_compile": True}),
         ("comparison", {"run_eagerly": True}),
     ],
@@ -111,7 +112,7 @@ def test_gaps_that_are_masked_in_every_batch_are_one_notice(name, options, watch
     x, y = data(320)
     x[::8, 2] = np.nan
     run = watched_fit(net(Apply(MASKS[name], name="mask"), **options), x, y, watch)
-    assert len(replays) == 1
+    assert len(replays) <= 2  # The first step, and the latest one for the warnings.
     (notice,) = (finding for finding in run.findings if finding.kind == "non_finite")
     assert (notice.severity, notice.phase) == ("notice", "input")
     assert 'in layer "mask"' in notice.message

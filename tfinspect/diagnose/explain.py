@@ -34,7 +34,7 @@ def what_happened(trace: Trace, birth: Birth) -> str:
         )
     if birth.source == "constant":
         return f"It passes on a constant {number(birth.result)}{rows}."
-    if "Collective" in dump.op_type and not any(d.summary.non_finite for d in dump.inputs):
+    if facts_of(dump.op_type).all_reduce and not any(d.summary.non_finite for d in dump.inputs):
         return (
             "This worker's share of the all-reduce is finite; the value came from another worker."
         )
@@ -99,7 +99,7 @@ def _gets_large_gradient(birth: Birth, dump: Dump) -> bool:
 
 def _in_op(birth: Birth, dump: Dump) -> str:
     inputs, op = dump.inputs, dump.op_type
-    if "PyFunc" in op:
+    if facts_of(op).python_api:
         return f"The Python function returns {number(birth.result)}{{rows}}."
     if inputs and inputs[0].summary.size == 0:
         return f"It takes the {op.lower()} of an empty tensor, of shape {list(inputs[0].shape)}."
@@ -177,11 +177,12 @@ def dropped(trace: Trace, birth: int) -> str:
     ]
     if not enders:
         return "No result of the step is computed from it, so it does no harm."
-    ender = max(enders, key=lambda dump: facts_of(dump.op_type).drops)
+    masks = (dump for dump in enders if (row := facts_of(dump.op_type)).drops or row.indexing)
+    ender = next(masks, enders[0])
     place = words.in_layer(ender) or (" in the loss" if ender.phase == "loss" else "")
     line = f" ({ender.node.site})" if ender.node.site else ""
     facts = facts_of(ender.op_type)
-    if facts.decision or facts.swallows:
+    if facts.makes_number_of_nan:
         return f"It ends at {ender.op_type}{place}{line}, and what that makes of it is not used."
     name = "A where" if facts.flow == "select" else ender.op_type
     return f"{name}{place}{line} drops it before it does any harm."

@@ -51,8 +51,26 @@ def blames(trace: Trace, harms: Sequence[Harm], is_ignored: IsIgnored) -> list[B
             reached = tuple(dict.fromkeys(s.harms[0] for s in suspects if s.birth == first.birth))
             found.append(Blame(first.birth, reached, first.became_nan, first.intended))
         explained.update(suspect.birth for suspect in suspects)
+    found = [blame for blame in found if not any(_follows(trace, blame, other) for other in found)]
     found += _other_missing_values(trace, harms, found)
     return sorted(found, key=lambda blame: (blame.harms[0].role == "metric", blame.birth))
+
+
+def _follows(trace: Trace, blame: Blame, earlier: Blame) -> bool:
+    """Whether a fault lies in the rows of a NaN that an op made a number of, and after that op.
+
+    XLA's max pooling, for one, gives -inf for a window of NaNs. That is no fault of its own.
+    """
+    birth, first, ended = trace.births[blame.birth], trace.births[earlier.birth], earlier.harms[0]
+    if ended.role != "decision" or ended.dump is None or birth.dump <= ended.dump:
+        return False
+    if not (birth.rows and set(birth.rows) <= set(first.rows or ())):
+        return False
+    later = {ended.dump}
+    for dump in trace.dumps[ended.dump : birth.dump + 1]:
+        if not later.isdisjoint(dump.input_indexes):
+            later.add(dump.index)
+    return birth.dump in later
 
 
 def _other_missing_values(

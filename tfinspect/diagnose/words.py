@@ -107,9 +107,11 @@ def variable(read: Dump) -> str:
 
 
 def index_noun(dump: Dump, of_segments: bool = False) -> str:
-    if of_segments or dump.op_type.startswith("UnsortedSegment"):
+    indexing = facts_of(dump.op_type).indexing
+    kind = indexing and indexing.kind
+    if of_segments or kind == "segments":
         return "segment id"
-    return "label" if "Entropy" in dump.op_type else "index"
+    return "label" if kind == "classes" else "index"
 
 
 def extent(evidence: Evidence) -> str | None:
@@ -127,8 +129,7 @@ def extent(evidence: Evidence) -> str | None:
 
 def deciding_op(op_type: str) -> str:
     """What users call an op that makes a number of a NaN: `argmax`, `a ReLU`."""
-    facts = facts_of(op_type)
-    return facts.decision or facts.swallows or op_type
+    return facts_of(op_type).makes_number_of_nan or op_type
 
 
 def harmed(harms: Sequence[Harm]) -> str:
@@ -140,7 +141,7 @@ def harmed(harms: Sequence[Harm]) -> str:
         elif harm.role == "decision":
             parts.append(deciding_op(harm.name))
         elif harm.role == "check":
-            parts.append("an assertion" if harm.name == "Assert" else "check_numerics")
+            parts.append(facts_of(harm.name).check or harm.name)
         elif not harm.ruins:
             parts.append({"output": "the result"}.get(harm.role, f"the {harm.role}"))
     for role, noun in (("weight", "weight"), ("optimizer", "optimizer variable")):

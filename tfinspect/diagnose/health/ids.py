@@ -16,10 +16,10 @@ from tfinspect.diagnose.health.sources import (
     masked_share,
 )
 from tfinspect.record import Dump, Finding, summarise
+from tfinspect.record.ops import facts_of
 
 # Up to here, each dtype holds every whole number.
 _EXACT = {"bfloat16": 2**8, "float16": 2**11, "float32": 2**24}
-_TESTS = frozenset({"Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual"})
 
 
 def rounded_ids(checkup: Checkup) -> Iterator[Finding]:
@@ -51,10 +51,12 @@ def _ids_and_rows(dump: Dump) -> tuple[Dump, int] | None:
         return None
     if dump.op_type == "OneHot":
         return dump.inputs[0], int(dump.inputs[1].summary.peak)
-    if dump.op_type not in ("GatherV2", "ResourceGather", "SparseSoftmaxCrossEntropyWithLogits"):
+    facts = facts_of(dump.op_type)
+    kind = facts.indexing and facts.indexing.kind
+    if kind not in ("axis", "classes") and (kind, facts.variable) != ("rows", "read"):
         return None
     table, ids, *given_axis = dump.inputs
-    axis = int(given_axis[0].summary.max or 0) if given_axis else -("Entropy" in dump.op_type)
+    axis = int(given_axis[0].summary.max or 0) if given_axis else -(kind == "classes")
     return (ids, table.shape[axis]) if -len(table.shape) <= axis < len(table.shape) else None
 
 
@@ -69,7 +71,9 @@ def one_hot_out_of_range(checkup: Checkup) -> Iterator[Finding]:
         if (low >= -1 and high < depth) or line[-1].phase != "input":
             continue
         readers = (reader for each in line for reader in each.consumers)
-        if any(d.op_type in _TESTS and d.phase in ("forward", "loss") for d in readers):
+        if any(
+            facts_of(d.op_type).passes == "test" and d.phase in ("forward", "loss") for d in readers
+        ):
             continue  # The program tests the values, and so knows of its marker.
 
         if dump.phase == "loss" and masked_share(dump):

@@ -4,15 +4,11 @@ import math
 
 from tfinspect.diagnose.health.sources import CLIPS, MOVES
 from tfinspect.record import Dump
+from tfinspect.record.ops import facts_of
 
 FLOAT16_LIMIT = 65504.0
 SATURATED = 10.0
 NEGLIGIBLE = 1e-4
-
-_LEVEL_OFF = frozenset(
-    {"Tanh", "Sigmoid", "Erf", "Erfc", "Exp", "Expm1", "Softplus", "Relu", "Relu6", "Elu", "Selu"}
-)
-_SUMS = frozenset({"Add", "AddV2", "Sub", "BiasAdd"})
 
 
 def saturates(overflow: Dump) -> bool:
@@ -29,7 +25,7 @@ def saturates(overflow: Dump) -> bool:
             others = [other for other in reader.inputs if other is not dump]
             peak = max((other.summary.peak for other in others), default=0.0)
             if reader.summary.non_finite:
-                if reader.op_type in _SUMS and others == base:
+                if _is_sum(reader.op_type) and others == base:
                     peak = min(peak, math.sqrt(FLOAT16_LIMIT))  # A power outgrows its own base.
                 left = _least_size(reader, dump, size, peak)
                 if left < weakest.get(reader, math.inf):
@@ -40,12 +36,17 @@ def saturates(overflow: Dump) -> bool:
     return erased
 
 
+def _is_sum(op: str) -> bool:
+    facts = facts_of(op)
+    return facts.flow == "each" and facts.passes in ("sum", "difference") and "Squared" not in op
+
+
 def _least_size(result: Dump, operand: Dump, size: float, peak: float) -> float:
     """What an op leaves of an operand of at least `size`. Its other operands reach `peak`."""
     op = result.op_type
     if op in MOVES or op in CLIPS or op in ("Neg", "Abs"):
         return size
-    if op in _SUMS:
+    if _is_sum(op):
         return max(size - peak, 0.0)
     if op in ("Log", "Log1p", "Sqrt"):
         return math.sqrt(size) if op == "Sqrt" else math.log1p(size)
@@ -60,4 +61,4 @@ def _least_size(result: Dump, operand: Dump, size: float, peak: float) -> float:
 def _levels_off(op: str, size: float, peak: float) -> bool:
     if op in ("RealDiv", "Div", "Reciprocal"):
         return max(peak, 1.0) < NEGLIGIBLE * size
-    return size > max(SATURATED, peak) and (op in _LEVEL_OFF or op in CLIPS)
+    return size > max(SATURATED, peak) and (facts_of(op).levels_off or op in CLIPS)

@@ -102,6 +102,8 @@ class OpFacts:
     passes: Passes | None = None
     """What kind of arithmetic it is. The search for a cause follows a value back by this."""
     accepts: Accepts | None = None
+    gives: tuple[float, float] | None = None
+    """For an activation, the range in which its output lies."""
     indexing: Indexing | None = None
     same_values: bool = False
     """Its output has the very elements of its first input, in the same order."""
@@ -109,6 +111,8 @@ class OpFacts:
     """It reads no element of its input, only the shape."""
     monotonic: bool = False
     """It keeps or reverses the order of values, so Grappler drops it in front of an argmax."""
+    levels_off: bool = False
+    """Towards one infinity or both, its output nears a finite limit."""
     zero_masks: bool = False
     """Where one of its two operands is 0, a finite value in the other has no effect."""
 

@@ -83,6 +83,10 @@ def _each(passes: Passes | None = None, *causes: Failure, **more: Any) -> OpFact
     return OpFacts("each", causes, passes=passes, **more)
 
 
+def _levelling(passes: Passes | None, *causes: Failure, **more: Any) -> OpFacts:
+    return _each(passes, *causes, monotonic=True, levels_off=True, **more)
+
+
 def _is_reserve(slot: int, attrs: Mapping[str, Any]) -> bool:
     """On a GPU, the outputs from 3 on are cuDNN's workspace."""
     return slot >= 3
@@ -99,6 +103,7 @@ def _is_reserve_or_no_cell_state(slot: int, attrs: Mapping[str, Any]) -> bool:
 
 _ACTIVATION = "an activation"
 _BOUND = _each("bound", xla_differs="on_non_finite")
+_RELU = replace(_BOUND, swallows="a ReLU", monotonic=True, levels_off=True)
 _EXTREME = OpFacts("reduce", passes="bound", xla_differs="on_non_finite")
 _QUOTIENT = _each(
     "quotient", *_DIVIDE, gradient=_DIVISOR_SLOPE, accepts=replace(_DIVISOR, operand=1)
@@ -145,8 +150,9 @@ OPS: dict[str, OpFacts] = {
         monotonic=True,
     ),
     "Pow": _each("power", *_POWER, gradient=_POWER_SLOPE, accepts=_POSITIVE, swallows="a power"),
-    "Exp": _each("positive", _EXP, monotonic=True),
-    **_rows("Expm1 Sinh", _each(None, _EXP, monotonic=True)),
+    "Exp": _levelling("positive", _EXP, gives=(0, math.inf)),
+    "Expm1": _levelling(None, _EXP),
+    "Sinh": _each(None, _EXP, monotonic=True),
     "Cosh": _each(None, _EXP),
     "Log": _each(
         None,
@@ -199,17 +205,23 @@ OPS: dict[str, OpFacts] = {
     "Round": _each("steps"),
     "Sign": _each("steps", swallows="a sign", monotonic=True),
     # Activations and bounds. A kernel that is fused with a layer's product may swallow a NaN.
-    "Sigmoid": _each("positive", swallows=_ACTIVATION, monotonic=True),
-    **_rows("Softplus Erfc", _each("positive", monotonic=True)),
-    **_rows("Tanh Elu", _each("squash", swallows=_ACTIVATION, monotonic=True)),
-    **_rows("Softsign Erf", _each("squash", monotonic=True)),
-    "Selu": _each(swallows=_ACTIVATION, monotonic=True),
-    **_rows("Relu Relu6", replace(_BOUND, swallows="a ReLU", monotonic=True)),
+    "Sigmoid": _levelling("positive", gives=(0, 1), swallows=_ACTIVATION),
+    "Softplus": _levelling("positive", gives=(0, math.inf)),
+    "Erfc": _levelling("positive"),
+    "Tanh": _levelling("squash", gives=(-1, 1), swallows=_ACTIVATION),
+    "Elu": _levelling("squash", gives=(-1, math.inf), swallows=_ACTIVATION),
+    "Erf": _levelling("squash"),
+    "Softsign": _each("squash", gives=(-1, 1), monotonic=True),
+    "Selu": _levelling(None, gives=(-1.76, math.inf), swallows=_ACTIVATION),
+    "Relu": replace(_RELU, gives=(0, math.inf)),
+    "Relu6": replace(_RELU, gives=(0, 6)),
     "LeakyRelu": _each(xla_differs="on_non_finite", swallows="a leaky ReLU"),
     "Maximum": replace(_BOUND, swallows="a maximum"),
     "Minimum": replace(_BOUND, swallows="a minimum"),
     "ClipByValue": replace(_BOUND, swallows="a clip"),
-    "Softmax": OpFacts("last_axis", _SOFTMAX, passes="positive", xla_differs="on_non_finite"),
+    "Softmax": OpFacts(
+        "last_axis", _SOFTMAX, passes="positive", gives=(0, 1), xla_differs="on_non_finite"
+    ),
     "LogSoftmax": OpFacts("last_axis", _SOFTMAX),
     # Their gradients. Where a plain kernel multiplies by 0 or 1, XLA's picks, and so drops a NaN.
     **_rows("ReluGrad Relu6Grad", _BOUND),
