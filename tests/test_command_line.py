@@ -1,10 +1,13 @@
 """`python -m tfinspect`, in real processes."""
 
 import json
+import signal
 import subprocess
 import sys
 
 import pytest
+
+import tfinspect
 
 TRAIN = """
 import os, sys
@@ -47,14 +50,25 @@ def test_a_fault_gives_status_1_and_a_run_that_can_be_printed(python):
     assert "train.py" in shown.stdout
 
 
+def test_sigterm_leaves_a_verdict_and_a_saved_run(python, tmp_path):
+    ending = "keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: os.kill(os.getpid(), 15))"
+    script = TRAIN.replace("verbose=0", f"verbose=0, epochs=9, callbacks=[{ending}]")
+    options = ["--on-error", "skip", "--save-to", "run"]
+    done = python("-m", "tfinspect", *options, "src/train.py", "-1", "0", script=script)
+    assert (done.returncode, done.stderr.count("NaN in fit")) == (-signal.SIGTERM, 1)
+    assert "Skipped 1 of 4 steps" in done.stderr
+    assert tfinspect.load(tmp_path / "run").skipped == (2,)
+
+
 def test_a_healthy_script_that_chooses_keras_2_gives_status_0(python):
     done = python("-m", "tfinspect", "src/train.py", "1", "1", script=TRAIN)
     assert (done.returncode, done.stdout) == (0, "")
     assert "No errors" in done.stderr
 
 
-def test_the_script_sees_what_it_would_see_unwatched(python):
-    arguments = ["src/train.py", "--help", "--", "--steps", "a b"]
+@pytest.mark.parametrize("name", [["src/train.py"], ["-m", "src.train"]], ids=["file", "module"])
+def test_the_script_sees_what_it_would_see_unwatched(python, name):
+    arguments = [*name, "--help", "--", "--steps", "a b"]
     watched = python("-m", "tfinspect", "--no-stop", *arguments, script=REPORT)
     assert json.loads(watched.stdout) == json.loads(python(*arguments, script=REPORT).stdout)
     assert "watched nothing" in watched.stderr

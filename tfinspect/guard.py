@@ -50,7 +50,7 @@ class Guard:
 
 @contextlib.contextmanager
 def users_errors(kind: type[Exception] = Exception) -> Iterator[None]:
-    """For the user's own code: an error of that kind in this block passes every guard."""
+    """Mark a block as the user's own code: an error of that kind in it passes every guard."""
     try:
         yield
     except kind as error:
@@ -59,11 +59,12 @@ def users_errors(kind: type[Exception] = Exception) -> Iterator[None]:
 
 
 def let_pass(error: Exception) -> None:
+    """Mark an error as meant for the user, so that no guard swallows it."""
     vars(error)[_USERS] = True
 
 
 def optional(attempt: Callable[[], Result], otherwise: Result) -> Result:
-    """For work that only adds detail to something that stands without it."""
+    """The attempt's result, or `otherwise` if it fails. For work that only adds detail."""
     try:
         return attempt()
     except Exception as error:

@@ -76,7 +76,7 @@ def _steps(steps: Any) -> frozenset[int]:
 
 
 def _path(save_to: str | os.PathLike[str] | None) -> Path | None:
-    """Better to refuse now than to find out after hours of training."""
+    """Check `save_to`. It is better refused now than found unfit after hours of training."""
     if save_to is None:
         return None
     if not isinstance(save_to, str | os.PathLike):

@@ -212,7 +212,7 @@ class Run:
         )
 
     def errors_in(self, step: Step) -> list[Finding]:
-        """Those of one replayed step, even if an earlier step has them too."""
+        """The errors of one replayed step, even if an earlier step has them too."""
         return [error for error, _ in diagnose.errors(step, self.is_ignored)]
 
     def write(self, path: archive.PathLike) -> None:
@@ -258,7 +258,7 @@ class Run:
         return next((error for error in self.known_errors if error.kind == "non_finite"), None)
 
     def _finish_interrupted(self) -> None:
-        """A faulty step is replayed as it happens, unless the user interrupts that."""
+        """Check the latest steps, and finish a search for a faulty one that was interrupted."""
         self.source.resume()
         self.source.refresh()
 

@@ -79,6 +79,16 @@ def test_a_run_forward_that_drifts_invents_nothing(monkeypatch, factor):
     assert_identical(model.get_weights(), real_weights_before(8))
 
 
+@pytest.mark.usefixtures("long_windows")
+def test_a_nan_in_the_batch_is_the_origin_even_if_the_run_forward_drifts(monkeypatch):
+    reruns_give(monkeypatch, lambda value: value * 2)
+    model, (x, y) = log_net(), data(160)
+    x[13 * 8 + 1, 2] = np.nan
+    origin = watched_fit(model, x, y).origin
+    assert (origin.step, origin.phase, origin.samples) == (13, "input", (105,))
+    assert_identical(model.get_weights(), real_weights_before(8))
+
+
 @pytest.mark.usefixtures("on_device", "long_windows")
 def test_a_callback_between_batches_never_sees_a_nan_loss_with_its_weights():
     seen, model = [], log_net()

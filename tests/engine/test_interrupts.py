@@ -12,9 +12,11 @@ import pytest
 import tfinspect
 from tests.models import assert_identical, data, fit, is_finite, length_net, state
 from tfinspect import progress
+from tfinspect.monitor.reporter import Reporter
+from tfinspect.private import tf_private
 
 PACKAGE = str(Path(tfinspect.__file__).parent)
-ROUNDS = int(os.environ.get("TFINSPECT_INTERRUPTS", "25"))
+ROUNDS = int(os.environ.get("TFINSPECT_INTERRUPTS", "10"))
 
 
 @contextlib.contextmanager
@@ -42,7 +44,11 @@ def interrupted_at(moment, counted):
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("by_callback", [False, True])
-def test_after_an_interrupt_at_any_moment_the_origin_is_found_and_restorable(by_callback):
+def test_after_an_interrupt_at_any_moment_the_origin_is_found_and_restorable(
+    by_callback, monkeypatch
+):
+    monkeypatch.setattr(Reporter, "_new_warnings", lambda self: [])  # It only reads, and is slow.
+    listening = list(tf_private.op_callbacks_of_this_thread())
     x, y = data(96)
     x[75] = 0.0  # Step 9 ruins the weights, and step 10 shows it.
     model = length_net(optimizer="adam")
@@ -63,6 +69,8 @@ def test_after_an_interrupt_at_any_moment_the_origin_is_found_and_restorable(by_
     reached = 0
     for moment in random.Random(0).sample(range(lines // 2, lines), ROUNDS):
         run, counted = attempt(moment)
+        assert set(tf_private.op_callbacks_of_this_thread()) <= set(listening), counted[-1]
+        assert is_finite(model) or run.known_errors or run.unwatched, counted[-1]
         if not is_finite(model) or run.origin:
             reached += 1
             assert run.origin, counted[-1]

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import tfinspect
-from tests.models import data, fit, is_finite, length_net, log_net, net, spoilt
+from tests.models import Apply, data, fit, is_finite, length_net, log_net, net, spoilt
 
 
 @pytest.mark.parametrize("by_callback", [False, True])
@@ -89,16 +89,24 @@ def test_backup_and_restore_keeps_its_backup(tmp_path):
     assert is_finite(saved)
 
 
-def test_keras_tuner_marks_a_diverged_trial_as_failed(tmp_path):
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_keras_tuner_goes_on_past_failed_trials_and_each_keeps_its_error(tmp_path):
     import keras_tuner
 
     def build(choices):
-        return net(optimizer=keras.optimizers.SGD(choices.Choice("rate", [0.01, 50.0])))
+        shift = choices.Choice("shift", [-9.0, -8.0, -7.0, 0.0])
+        return net(Apply(lambda x: tf.math.log(x + shift)))
 
-    tuner = keras_tuner.GridSearch(build, objective="loss", directory=tmp_path)
-    tuner.search(*data(), 8, 9, verbose=0, callbacks=[tfinspect.Callback(on_error="raise")])
-    statuses = {t.hyperparameters["rate"]: t.status for t in tuner.oracle.trials.values()}
-    assert statuses == {0.01: "COMPLETED", 50.0: "FAILED"}
+    tuner = keras_tuner.GridSearch(
+        build, "loss", max_trials=4, max_consecutive_failed_trials=5, directory=tmp_path
+    )
+    callback = tfinspect.Callback(on_error="raise", save_to=tmp_path / "nan.tfinspect")
+    tuner.search(*data(8), verbose=0, callbacks=[callback])
+    trials = tuner.oracle.trials
+    assert [trial.status for trial in trials.values()] == ["FAILED"] * 3 + ["COMPLETED"]
+    origins = (tfinspect.load(path).origin for path in tmp_path.glob("*.tfinspect"))
+    names = sorted(origin.model for origin in origins if origin)
+    assert names == [f"net (trial {number})" for number in list(trials)[:3]]
 
 
 @pytest.mark.parametrize(

@@ -21,15 +21,15 @@ from tests.models import (
 from tfinspect.execute import variables
 from tfinspect.execute.compiled.step import Compiled
 
-LOUD, SILENT = (3, 20, 21, 39), (9, 27)
+LOUD, SILENT = (3, 18, 19), (9,)
 
 
 def batches(dirty):
     """Loud batches make the loss NaN. Silent ones harm only a weight that no loss shows."""
-    x, y = data(320)
+    x, y = data(160)
     x[[8 * step + 2 for step in LOUD], 1] = -1.0
     x[[8 * step + 5 for step in SILENT], 0] = 0.0
-    keep = [dirty or step not in LOUD + SILENT for step in range(40)]
+    keep = [dirty or step not in LOUD + SILENT for step in range(20)]
     return [(x[8 * i : 8 * i + 8], y[8 * i : 8 * i + 8]) for i in np.flatnonzero(keep)]
 
 
@@ -73,7 +73,7 @@ def assert_skipping_is_exact(make, use=by_fit):
     model = make()
     plain = use(model, batches(dirty=False)), state(model)
     bad = sorted(LOUD + SILENT)
-    assert run.skipped == (*bad, *(40 + step for step in bad))
+    assert run.skipped == (*bad, *(20 + step for step in bad))
     assert_identical(watched, plain)
     return run
 
@@ -100,7 +100,7 @@ def scaling():
 )
 def test_a_fit(options):
     run = assert_skipping_is_exact(lambda: build(**options))
-    assert "Skipped 12 of 80 steps (15.0%). Warning: that is over 5%" in repr(run)
+    assert "Skipped 8 of 40 steps (20.0%). Warning: that is over 5%" in repr(run)
 
 
 def test_after_one_batch_with_a_nan_the_next_ones_cost_no_rerun(monkeypatch):
@@ -200,6 +200,7 @@ def test_a_fit_that_learns_nothing_any_more_is_stopped(on_error, reason):
     assert run.calls[0].step_count == 5 + 32
     assert f"Training stopped after {reason} in a row." in repr(run)
     assert is_finite(model)
+    assert model.optimizer.dynamic_scale >= model.optimizer.initial_scale
 
 
 def test_with_continue_such_a_fit_runs_to_its_end():

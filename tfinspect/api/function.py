@@ -1,5 +1,6 @@
 """Watch one function or model, wherever it is called."""
 
+import atexit
 import functools
 import weakref
 from types import MethodType
@@ -7,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfinspect.calls.driver import open_calls
 from tfinspect.calls.loop import Loop
 from tfinspect.execute.job import refuse_tpu
 from tfinspect.hooks import after_skip, checkpoints, session
@@ -14,6 +16,13 @@ from tfinspect.monitor.recording import Recording
 from tfinspect.options import Options
 from tfinspect.private import keras_private
 from tfinspect.run import Run
+
+
+@atexit.register
+def _check_last_steps() -> None:
+    """A loop has no end to see, so harm in its last steps would otherwise never be told."""
+    for call in open_calls():
+        call.refresh()
 
 
 class Watched:
@@ -98,7 +107,7 @@ class Watched:
 
 
 class _IntoRecording(session.Watcher):
-    """For the `fit`, `evaluate` and `predict` of a watched model."""
+    """Sends a watched model's `fit`, `evaluate` and `predict` into that model's own run."""
 
     def __init__(self, recording: Recording) -> None:
         super().__init__()

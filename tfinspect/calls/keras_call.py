@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Collection
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -192,7 +193,8 @@ class KerasCall(Driver):
         self.recording.update(self.call, optimizer=type(optimizer).__name__, learning_rate=rate)
         at_once = plan.reads_at_once or self._callbacks_wait
         steps_before = int(tf.convert_to_tensor(optimizer.iterations))
-        return Monitor(plan._replace(reads_at_once=at_once, steps_before=steps_before), known)
+        plan = plan._replace(reads_at_once=at_once, steps_before=steps_before)
+        return Monitor(plan._replace(loss_scale=partial(_loss_scale_handles, model)), known)
 
     def _result_after(self, undone: Report, result: Any) -> Any:
         """The logs of a skipped step are those of the steps that stand."""
@@ -222,6 +224,11 @@ class KerasCall(Driver):
             x = fault.moment.job.batch().parts.get("x")
             self._unread[paths] = not (is_trained or _inference_reads(model, x, handles))
         return self._unread.get(paths, False)
+
+
+def _loss_scale_handles(model: Callable[[], keras.Model]) -> Collection[int]:
+    scaling = keras_private.loss_scale(model())
+    return variables.described(scaling[:1] if scaling else ())
 
 
 def _inference_reads(model: keras.Model, x: Any, handles: Collection[int]) -> bool:

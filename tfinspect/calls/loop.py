@@ -37,8 +37,10 @@ _RAISED = (
 
 
 class _OfThread(threading.local):
+    """The loops that each thread has last taken steps of."""
+
     loop: Callable[[], "Loop | None"] = staticmethod(lambda: None)
-    """A weak reference to the loop that this thread last took a step of."""
+
     tape_loop: Callable[[], "TapeLoop | None"] = staticmethod(lambda: None)
 
 
@@ -66,7 +68,7 @@ def is_in_tape() -> bool:
 
 
 def end_tape_step() -> None:
-    """A tape's step that no optimizer has ended lasts until something else is watched."""
+    """End this thread's tape step if no optimizer has, since something else is to be watched."""
     if (loop := latest_tape_loop()) and not loop.open_tapes and not is_in_step():
         loop.end_step()
 
@@ -94,7 +96,7 @@ class Loop(Driver):
             self._on_skip()
 
     def call_function(self, function: Any, args: Any, kwargs: Any, plain: Callable[[], Any]) -> Any:
-        """`plain` makes the same call unwatched."""
+        """Call the function as one step. `plain` makes the same call unwatched."""
         __tracebackhide__ = True
         if not tf.executing_eagerly() or (is_in_step() and _latest.loop() is not self):
             self.recording.note_gap(self.call, _INSIDE)

@@ -23,7 +23,7 @@ class Batch(NamedTuple):
     data: Any
     """As the model received it."""
     parts: dict[str, Any]
-    """The same by argument: `x`, `y` and `sample_weight`, or a function's parameters."""
+    """The data by argument: `x`, `y` and `sample_weight`, or a function's parameters."""
     inputs: list[Tensor]
     """All that the step takes, flat, variables included."""
 
@@ -51,10 +51,12 @@ def take(iterator: Any, count: int) -> list[Any]:
 
 
 def keras_parts(batch: Any) -> dict[str, Any]:
+    """Split a batch into `x`, `y` and `sample_weight`, as Keras does."""
     return dict(zip(KERAS_PARTS, keras.utils.unpack_x_y_sample_weight(batch), strict=True))
 
 
 def leaves(parts: dict[str, Any]) -> list[Leaf]:
+    """The tensors of a batch, each with its place in the arguments."""
     return [
         Leaf((name, *path), value)
         for name, part in parts.items()
@@ -65,7 +67,7 @@ def leaves(parts: dict[str, Any]) -> list[Leaf]:
 
 
 def shares(value: Any) -> Sequence[Any]:
-    """One piece for each replica."""
+    """The pieces of a distributed value, one for each replica. Any other value is one piece."""
     return value.values if isinstance(value, tf.distribute.DistributedValues) else [value]
 
 
@@ -132,7 +134,7 @@ def _as_tensor(value: Any, spec: Any) -> Any:
 
 
 def as_arrays(nest: Any) -> Any:
-    """Replicas are joined. A sparse or ragged tensor becomes a dict of its parts."""
+    """A batch in NumPy. Replicas are joined, and a sparse or ragged tensor becomes a dict."""
 
     def convert(value: Any) -> Any:
         if isinstance(value, tf.distribute.DistributedValues):
@@ -152,7 +154,7 @@ def as_arrays(nest: Any) -> Any:
 
 
 def from_arrays(nest: Any) -> Any:
-    """The other way round."""
+    """Turn what `as_arrays` gave back into tensors."""
     if isinstance(nest, dict):
         parts = {key: from_arrays(value) for key, value in nest.items()}
         if parts.keys() == {"indices", "values", "dense_shape"}:
@@ -166,7 +168,7 @@ def from_arrays(nest: Any) -> Any:
 
 
 def tensors_in(nest: Any) -> list[Tensor]:
-    """In the order of a function's flat inputs or outputs."""
+    """The plain tensors in a nest, in the order of a function's flat inputs or outputs."""
     flat = tf.nest.flatten(nest, expand_composites=True)
     return [tensor for tensor in flat if isinstance(tensor, tf.Tensor)]
 
@@ -192,7 +194,7 @@ def without_handles(data: Any) -> Any:
 
 
 def size_of(tensor: Tensor) -> int:
-    """In bytes."""
+    """The bytes that a tensor takes."""
     if tensor.dtype == tf.string:
         return int(tf_private.view(tf.raw_ops.StringLength(input=tensor)).sum(dtype=np.int64))
     return int(tf_private.count_of(tensor) * tensor.dtype.size)

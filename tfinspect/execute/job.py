@@ -38,7 +38,7 @@ class Job(NamedTuple):
     """False if the batch was tested on its way into the step, and so need not be unpacked."""
 
     def snapshot(self, paths: Variables, state: State, draws: Mapping[Any, Any]) -> Snapshot:
-        """This step, started from `state`."""
+        """All that it takes to run this step again from `state`, with no handle in it."""
         held = self.batch()
         inputs = tuple(
             paths.path_of(tensor) if position in self.variables else _value(tensor)
@@ -70,17 +70,17 @@ class Execution(Protocol):
 
     @property
     def variables(self) -> Mapping[int, Variable]:
-        """Those that it is known to touch. Executions that are alike share this mapping."""
+        """The variables that it is known to touch. Executions of one trace give the same dict."""
 
     def run(self, with_shares: bool) -> Any:
-        """Gives the caller's result. `with_shares` taps what it adds to the running metrics."""
+        """Run it, and give the caller's result. `with_shares` taps what it adds to the metrics."""
 
     def outcome(self, raised: bool) -> Outcome:
         """What is known afterwards, whether it finished, `raised` in an op, or was interrupted."""
 
 
 class Turn(NamedTuple):
-    """One execution's share of the data, which must run one way or the other."""
+    """Batches that have been taken from the user's data, and so must run, watched or plainly."""
 
     watched: Callable[[], Execution]
     plain: Callable[[], Any]

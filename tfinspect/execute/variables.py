@@ -24,6 +24,8 @@ _FINGERPRINTED_MOST = 16
 
 
 class Variable(NamedTuple):
+    """One of the user's variables, and what a step does with it."""
+
     handle: Tensor
     name: str
     use: Use
@@ -52,7 +54,10 @@ class Variables(Mapping[str, Variable]):
         return len(self._by_path)
 
     def add(self, variables: Iterable[Variable]) -> list[str]:
-        """Gives the paths of those that are new. Of the others, it notes any further use."""
+        """Take in a step's variables, and give the paths of the new ones.
+
+        For one that is known already, what this step does with it is added to its `use`.
+        """
         new, named = [], cache(lambda: described(self._of_model()))
         for variable in variables:
             path = self._paths.get(id(variable.handle))
@@ -71,7 +76,7 @@ class Variables(Mapping[str, Variable]):
         return self._paths.get(id(handle))
 
     def read(self, paths: Iterable[str]) -> State:
-        """Costs no copy now: TensorFlow copies a variable that is written while it is held."""
+        """The current values. TensorFlow makes the copy only when a variable is next written."""
         return {path: kernels.read(self[path].handle, self[path].use.dtype) for path in paths}
 
     def write(self, state: State) -> None:
@@ -90,7 +95,7 @@ class Weights:
 
     @property
     def frozen(self) -> set[str]:
-        """The paths of those that the call does not write."""
+        """The paths of the variables that the call does not write."""
         return {path for path, use in self._uses.items() if not use.written}
 
     def _alive(self) -> dict[str, Tensor]:
@@ -143,7 +148,7 @@ def differ(one: Tensor, other: Tensor) -> bool:
 
 
 def _write(pairs: list[tuple[Tensor, Tensor]]) -> None:
-    """All of them or none: an interrupt waits until the last one is written."""
+    """Assign each value to its handle. An interrupt waits until the last one is written."""
     try:
         for handle, value in pairs:
             # Through the public op, so that every open call hears of it.
@@ -167,7 +172,7 @@ def non_finite(state: State) -> dict[str, bool]:
 
 
 def worsened(before: Mapping[str, bool], after: Mapping[str, bool]) -> dict[str, bool]:
-    """Of two results of `non_finite`: what was finite and is not, or has got its first NaN."""
+    """Compare two results of `non_finite`: what is newly non-finite, or newly holds a NaN."""
     return {path: nan for path, nan in after.items() if path not in before or nan > before[path]}
 
 
@@ -211,7 +216,7 @@ def _plain_use(dtype: Any) -> Use:
 
 
 def described(variables: Iterable[Any]) -> dict[int, Variable]:
-    """TensorFlow's or Keras's variables, by the `id` of each replica's handle."""
+    """A `Variable` for each replica of these TensorFlow or Keras variables, by its handle's id."""
     found = {}
     for variable in variables:
         name = getattr(variable, "path", None) or variable.name.removesuffix(":0")

@@ -1,4 +1,4 @@
-"""Notice the user's own steps: a `tf.function` that uses Keras, `model(x)`, and a tape's step."""
+"""Notice the user's own steps: a `tf.function` with weights, `model(x)`, and a tape's step."""
 
 import functools
 import itertools
@@ -130,7 +130,7 @@ def _loop_of_function(host: Host, function: Any, args: Any, kwargs: dict[str, An
 
 
 def _is_helper(function: Any) -> bool:
-    """Keras's and TensorFlow's own, unless it is a layer, or what `strategy.run` wraps."""
+    """Whether a function is Keras's or TensorFlow's own, and no layer or `strategy.run`."""
     code = function.python_function
     if isinstance(getattr(code, "__self__", code), keras_private.classes().layer):
         return False
@@ -233,7 +233,7 @@ def _tape_exit(leave: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _step_going_on() -> TapeLoop | None:
-    """A gradient or an update that comes after its tape's step has ended begins another."""
+    """The loop whose step a gradient or an update belongs to. If that has ended, one begins."""
     taping = _tape_loop()
     if taping is not None and not loop.is_in_tape():
         if taping.taped is not None and taping.taped.is_cut_off:

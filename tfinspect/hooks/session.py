@@ -96,7 +96,7 @@ class Watcher:
             return call
 
     def _recording_for(self, on_batch: bool) -> Recording:
-        """A call that is made inside another, as from a callback, belongs to that one's run."""
+        """A new call's recording. One that is made inside another call joins that one's run."""
         outer = keras_calls.innermost()
         return outer.recording if outer and self.owns(outer.recording) else self.recording(on_batch)
 
@@ -143,10 +143,8 @@ class Session(Watcher):
         self._recording = Recording(self._options, self._quiet)
         self._began = time.monotonic()
         loop.end_tape_step()
-        self._outer_steps: list[Eager] = []
+        self._outer_steps = _eager_steps_listening()
         try:
-            with self.guard:
-                self._outer_steps = _eager_steps_listening()
             self.switch_on()
         except BaseException:
             self._stop_getting_calls()
@@ -199,18 +197,18 @@ class Session(Watcher):
             for call in open_calls():
                 if call.recording is self._recording and not call.running:
                     call.stop_listening()
-            if not self.guard.failed:
-                for step in _eager_steps_listening():
-                    if step not in self._outer_steps:
-                        step.stop_listening()
+            for step in _eager_steps_listening():
+                if step not in self._outer_steps:
+                    guard.optional(step.stop_listening, None)
         except KeyboardInterrupt:
             self._leave_nothing_behind()
             raise
 
 
 def _eager_steps_listening() -> list[Eager]:
-    """Those whose op callbacks are on this thread."""
-    owners = (getattr(each, "__self__", None) for each in tf_private.op_callbacks_of_this_thread())
+    """The eager steps whose op callbacks are on this thread."""
+    callbacks: list[Any] = guard.optional(tf_private.op_callbacks_of_this_thread, [])
+    owners = (getattr(callback, "__self__", None) for callback in callbacks)
     return [owner for owner in owners if isinstance(owner, Eager)]
 
 

@@ -145,7 +145,7 @@ def faults(window: Window) -> Iterator[Fault]:
 
 
 def _sign_of(visit: Visit, of_group: Sign | None, is_answered: bool) -> Sign | None:
-    """Only the last step of a group has results, so a sign there may be any member's."""
+    """This step's sign. Only a group's last step has results, so that one may be any step's."""
     ran = visit.ran
     if of_group is None or len(ran.group) == 1:
         return of_group

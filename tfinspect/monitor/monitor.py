@@ -41,7 +41,7 @@ class _Open:
 
     start: State
     readings: list[Reading]
-    """The one from before it, then one for each group whose results have been read."""
+    """The reading from before the window, then one for each group that has been read."""
     groups: list[list[Ran]] = field(default_factory=list)
     signs: dict[int, Sign] = field(default_factory=dict)
     size: int = 0
@@ -92,7 +92,7 @@ class Monitor:
     # Steps in, reports out.
 
     def foresees_fault(self, execution: Execution) -> bool:
-        """Such a step is best taken in a window of its own: nothing then has to run again."""
+        """Whether the batch looks like one that failed. It then gets a window of its own."""
         if not (self._pace.dirty_batches_fail and isinstance(execution, Single)):
             return False
         return any(symptoms.dirty_inputs(execution.job))
@@ -121,7 +121,7 @@ class Monitor:
         return bool(self._reading.stuck) and not reset
 
     def after(self, raised: bool = False) -> Report:
-        """`raised` says that an op refused its input, as it does for a bad index."""
+        """The execution has ended. `raised` says that an op refused its input, as a bad index."""
         report = Report(self.step_count)
         window = self._add(report, raised)
         assert window is not None
@@ -189,7 +189,7 @@ class Monitor:
             self._dropped.add(fault.moment.job, dict(fault.moment.snapshot.draws))
 
     def forget_suspects(self) -> None:
-        """For when the weights have been put back to before them."""
+        """End the search, because the call ends at the fault that has been found."""
         self._suspect.clear()
 
     def undo(self, fault: Fault) -> Report:
@@ -412,7 +412,9 @@ class Monitor:
         uses = {path: self.variables[path].use for path in self._written()}
         paths = [path for path, use in uses.items() if use.by_optimizer]
         paths = paths or [path for path, use in uses.items() if not use.by_metric]
-        # An optimizer's scalars, such as the loss scale, change when it skips an update too.
+        # An optimizer's scalars, the loss scale among them, change when it skips an update too.
+        scale = self._plan.loss_scale()
+        paths = [path for path in paths if id(self.variables[path].handle) not in scale]
         trained = (p for p in paths if uses[p].role == "weight" or window.start[p].shape.rank)
         now = self.variables.read(trained)
         learns = any(differ(value, window.start[path]) for path, value in now.items())
@@ -439,7 +441,7 @@ class Monitor:
         return Window(self.variables, window.start, steps, window.signs, spoilt, touched)
 
     def _first_moment(self, window: Window, reading: Reading) -> list[Moment]:
-        """A window's first step costs nothing to record, since its variables are at hand."""
+        """The window's first step, if it is worth recording. Its variables are at hand."""
         ran = window.steps[0]
         number = ran.position.number
         if reading.sign and len(ran.group) == 1 and number and number not in self._plan.wanted:

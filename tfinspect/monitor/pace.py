@@ -23,7 +23,7 @@ class Pace:
     """Whether the last batch that is known to have held a NaN or an infinity was undone."""
 
     def is_due(self, steps: range, trains: bool, size: int, seconds: float) -> bool:
-        """For a window of these steps, which holds `size` bytes and took `seconds` to run."""
+        """Whether to close a window that holds `size` bytes and took `seconds`."""
         # Many faults come early, and a short fit should have a snapshot near its end. Where
         # steps do not train, as in `predict`, an old snapshot is as good as a new one.
         gap = steps.start // 2 if trains else steps.start * 4

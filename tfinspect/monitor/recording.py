@@ -84,7 +84,7 @@ class Recording:
         self._lock = threading.RLock()
         self.store = Store(options.memory, self._calls, self._open)
         self.run = Run(self.store, options.ignore)
-        self.reporter = Reporter(self.run, options, quiet)
+        self.reporter = Reporter(self.store, self.run, options, quiet)
         self._progress: dict[Call, _Progress] = {}
         self._names = _ModelNames()
         self._unfoldable: set[Call] = set()
@@ -122,7 +122,8 @@ class Recording:
                 self._open.remove(driver)
             self._progress.pop(call, None)
             self._note_dropped(self.store.shelf.end(call))
-            self.store.note_weights(call)
+            if call.stopped:  # Callbacks have had their say since.
+                self.store.note_weights(call)
             for old in self._calls[1 : -repeats.CALLS_WITH_HEALTHY_STEPS]:
                 if old not in self._progress and old not in self._unfoldable:
                     earlier = self._calls[: self._calls.index(old)]

@@ -3,7 +3,7 @@
 import itertools
 import sys
 import weakref
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,15 +12,17 @@ from tfinspect.errors import NumericError
 from tfinspect.options import Options
 from tfinspect.record import Call, Finding, archive
 from tfinspect.run import Run
+from tfinspect.store.kept import Kept
+from tfinspect.store.store import Store
 
 
 class Reporter:
     """Speaks for one run. A quiet one prints nothing, and leaves it to its maker to show it."""
 
-    def __init__(self, run: Run, options: Options, quiet: bool) -> None:
+    def __init__(self, store: Store, run: Run, options: Options, quiet: bool) -> None:
         self.has_news = False
         """Whether an error may have come since the last report."""
-        self._run, self._options, self._quiet = run, options, quiet
+        self._store, self._run, self._options, self._quiet = store, run, options, quiet
         self._told: set[Hashable] = set()
         self._has_printed = False
 
@@ -87,8 +89,9 @@ class Reporter:
         """Most warnings take a replay of a healthy step, which an interrupt must not wait for."""
         calls = self._run.calls
         if not any(call.interrupted or call.raised == "KeyboardInterrupt" for call in calls[-2:]):
-            steps = self._run.source.steps
-            self._run.replay(s for s in steps if _may_have_warnings(s.owner))
+            trained = {call.model for call in calls if call.trains}
+            kept = self._store.shelf.all()
+            self._run.replay(each.step for each in kept if _is_worth_a_look(each, trained))
         return self._take_untold("warning")
 
     def _print(self, findings: list[Finding]) -> None:
@@ -110,9 +113,18 @@ class Reporter:
                 _save_beside_errors(self._run, self._options.save_to)
 
 
-def _may_have_warnings(call: Call) -> bool:
-    """Predictions are left out: they are often many and quick, and a replay would slow them."""
-    return call.kind != "predict" and not call.validation and (call.trains or bool(call.losses))
+def _is_worth_a_look(kept: Kept, trained: Collection[str]) -> bool:
+    """Whether to replay a healthy step unasked. `trained` names the models that have trained.
+
+    Predictions are often many and quick, so a replay would slow them, and an evaluation shows
+    little that its model's training did not. A compiled step that cannot be rerun may have side
+    effects, as a `py_function` in a loop has.
+    """
+    call, executable = kept.step.owner, kept.executable
+    if executable.is_compiled and not executable.can_rerun:
+        return False
+    has_loss = bool(call.losses) and call.model not in trained
+    return call.kind != "predict" and not call.validation and (call.trains or has_loss)
 
 
 def _key(finding: Finding) -> Hashable:

@@ -35,7 +35,7 @@ class Streams:
         self._streams: dict[Executable, _Stream] = {}
 
     def advance(self, window: Window) -> None:
-        """Where draws are not tapped, each execution has a window of its own."""
+        """Count a window's draws. Where they are not tapped, a window is one execution."""
         executable = window.steps[0].job.executable
         if executable.draws and executable.can_rerun and not window.steps[-1].tapped:
             if executable not in self._streams:
@@ -43,7 +43,7 @@ class Streams:
             self._streams[executable].advance(window.steps)
 
     def positions(self, ran: Ran) -> dict[Tap, StreamPosition]:
-        """Those that are known without a search."""
+        """Where a step's draws stand in their streams, if that is known without a search."""
         stream = self._streams.get(ran.job.executable)
         position = stream and stream.known_position(ran)
         return dict.fromkeys(ran.job.executable.draws, position) if position else {}

@@ -1,7 +1,7 @@
 """What a monitor and its call hand each other, as plain data: steps, windows and faults."""
 
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -122,6 +122,8 @@ class Plan(NamedTuple):
     """Whether faulty steps will be undone, so that no other code may copy their weights first."""
     counts_idle_steps: bool = False
     """Whether to find out if steps with a non-finite loss still change the weights."""
+    loss_scale: Callable[[], Collection[int]] = tuple
+    """Gives the ids of the loss scale's handles, once the optimizer is built."""
 
 
 @dataclass

@@ -17,10 +17,12 @@ from tfinspect.replay import heap
 
 
 class Held:
-    """One snapshot. Only its own memory counts, and only that is moved."""
+    """Holds one snapshot, and can move it to the host or to a file.
+
+    The values of frozen variables are the model's own memory, so they neither count nor move.
+    """
 
     def __init__(self, snapshot: Snapshot, frozen: Collection[str]) -> None:
-        """Nothing writes the `frozen` variables, so their values are the model's own memory."""
         values = snapshot.variables
         self._frozen = {path: value for path, value in values.items() if path in frozen}
         own = {path: value for path, value in values.items() if path not in frozen}
@@ -51,7 +53,7 @@ class Held:
             self._is_on_host = True
 
     def spill(self) -> None:
-        """Raises `OSError` if the file does not fit, and then leaves none behind."""
+        """Move it to a temporary file. Raises `OSError`, and leaves none, if it does not fit."""
         if isinstance(self._own, Snapshot):
             self._own = _Spilled(self._own)
             heap.trim_for(self.size)
@@ -65,6 +67,8 @@ class Held:
 
 
 class _Stored(NamedTuple):
+    """Where one tensor lies in a spilled snapshot's file."""
+
     offset: int
     size: int
     dtype: tf.DType
@@ -149,6 +153,6 @@ def _mapped(snapshot: Snapshot, change: Callable[[Any], Any]) -> Snapshot:
 
 
 def _tensors(snapshot: Snapshot) -> list[Tensor]:
-    """Each once. Optionals and datasets cannot be moved."""
+    """A snapshot's tensors, each once, without the optionals and datasets, which cannot move."""
     tensors = batch.tensors_in(_nest(snapshot))
     return list({id(tensor): tensor for tensor in tensors if tensor.dtype != tf.variant}.values())

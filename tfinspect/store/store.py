@@ -26,7 +26,7 @@ class OpenCall(Protocol):
 
     @property
     def active(self) -> bool:
-        """The same, or more steps are expected soon."""
+        """Whether it is running, or more steps are expected soon."""
 
     def refresh(self) -> None: ...
 
@@ -45,7 +45,7 @@ class Rescan(Protocol):
 
 
 class Store:
-    """Answers for a `Run`. Its `Recording` puts the calls and steps in."""
+    """The `Source` behind a live run. A `Recording` puts the calls and steps in."""
 
     def __init__(self, memory: int, calls: Sequence[Call], open_calls: Sequence[OpenCall]) -> None:
         self.memory, self.calls, self.shelf = memory, calls, Shelf(memory)
@@ -166,7 +166,7 @@ class Store:
         self.put_back(step)
 
     def put_back(self, step: Step) -> None:
-        """The record says that the weights are back only if they are then read as sound."""
+        """Write a step's variables. The record says so only if they then read as sound."""
         with self._replaying:
             kept = self._find(step)
             kept.weights.write(kept.snapshot.before_step)

@@ -25,7 +25,7 @@ def trace(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Concret
 
 
 class Router:
-    """Makes the jobs of one function."""
+    """Finds the trace that a batch would run in one `tf.function`, and makes a job of the two."""
 
     def __init__(self, function: Any, kind: CallKind, model: str | None) -> None:
         self.function, self._kind, self._model = function, kind, model
@@ -50,14 +50,14 @@ class Router:
         return compiled(self.function, concrete, inputs, self._kind, self._model)
 
     def keras_job(self, data: Any, concrete: Concrete | None = None) -> Job:
-        """For a function of one batch. By default it gets the trace that Keras would run."""
+        """The job of a Keras step on one batch. By default it has the trace that Keras runs."""
         data = batch.without_optionals(data)
         args = self.keras_arguments(data)
         concrete = concrete or trace(self.function, args, {})
         return self.job(concrete, args, {}, data, batch.keras_parts(data))
 
     def trace_aside(self, data: Any) -> Concrete:
-        """For a batch or its spec, without making it a trace that the user's call asked for."""
+        """Trace the step for a batch or its spec, and leave the user's random state alone."""
         arguments = self.keras_arguments(batch.without_optionals(data))
         return tracing.trace_aside(self.function, arguments, {})
 
@@ -65,7 +65,7 @@ class Router:
         return ([data] if self._kind == "predict" else data,)
 
     def dataset_job(self, data: Any, concrete: Concrete | None = None) -> Job:
-        """The same for a dataset's batches, which differ only in shape."""
+        """As `keras_job`, but quicker, since a dataset's batches differ only in shape."""
         tensors, dispatch = batch.tensors_in(data), partial(self.keras_job, data, concrete)
         shapes = tuple(map(tf_private.shape_of, tensors))
         return self._routes.job(shapes, tensors, data, batch.keras_parts(data), dispatch)

@@ -34,7 +34,7 @@ class _Route(NamedTuple):
 
 
 class Routes:
-    """Those of one function."""
+    """Remembers which trace of one `tf.function` each kind of batch went to."""
 
     def __init__(self) -> None:
         self._routes: dict[Hashable, _Route] = {}
@@ -47,7 +47,7 @@ class Routes:
         parts: dict[str, Any],
         dispatch: Callable[[], Job],
     ) -> Job:
-        """`tensors` are all those in `data`. `dispatch` makes the job for a kind that is new."""
+        """The job for a batch, whose flat `tensors` are given. `dispatch` serves a new kind."""
         if (route := self._routes.get(kind)) is None:
             job = dispatch()
             self._remember(kind, tensors, job)
@@ -69,7 +69,7 @@ class Routes:
 
 
 def kind_of(arguments: Any) -> Hashable | None:
-    """Equal for arguments that go to the same trace. `None` if only TensorFlow can tell."""
+    """A key that is equal for arguments of one trace. `None` if only TensorFlow can tell."""
     own: Any = type(arguments)
     if isinstance(arguments, tf.Tensor):
         is_data = arguments.dtype not in (tf.resource, tf.variant)

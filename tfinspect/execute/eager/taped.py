@@ -60,7 +60,7 @@ class Taped(Eager):
             self._x = x
 
     def note_gradients(self, target: Any, gradients: Any, is_inner: bool) -> None:
-        """No update need follow an inner gradient, which a tape records."""
+        """A tape gave gradients. An update is due for them, unless an outer tape records them."""
         if not is_inner:
             self._awaited += 1
         if not is_inner or not self._awaited:

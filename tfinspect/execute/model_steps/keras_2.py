@@ -37,7 +37,7 @@ _RAN_OUT = "The last steps before the data ran out ran unwatched, as they made n
 
 
 class Keras2Steps:
-    """For one function of one model, during one Keras call."""
+    """Splits each call of a Keras 2 model's step function into turns, for one Keras call."""
 
     def __init__(
         self, model: Any, function: Any, kind: CallKind, eager: Callable[[], EagerSteps]
@@ -108,7 +108,7 @@ class Keras2Steps:
         return self.function(self._requeue.iterator([data]))
 
     def _through_loop(self, iterator: Any, count: int) -> list[Turn]:
-        """Under `steps_per_execution`. Keras has no function for one step, so one is made."""
+        """The turns under `steps_per_execution`, with a function for one step made for replays."""
         if self._of_one_step is None:
             step = keras_private.step_on_batch(self._model, self._kind)
             self._of_one_step = Router(step, self._kind, self._model.name)

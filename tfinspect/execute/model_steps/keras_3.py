@@ -24,7 +24,7 @@ from tfinspect.record import CallKind
 
 
 class KerasSteps:
-    """For one function of one model, during one Keras call."""
+    """Splits each call of a Keras 3 model's step function into turns, for one Keras call."""
 
     def __init__(
         self, model: keras.Model, function: Any, kind: CallKind, eager: Callable[[], EagerSteps]
@@ -41,7 +41,7 @@ class KerasSteps:
         self._tee: Tee | None = None
 
     def turns(self, source: Any, from_dataset: bool) -> Sequence[Turn]:
-        """`source` is what Keras passes to the function. No turn means that the data has ended."""
+        """Take the batches from what Keras passed. There are no turns once the data has ended."""
         is_eager = not self._is_compiled or tf.config.functions_run_eagerly()
         try:
             if self._kind == "predict":
@@ -83,7 +83,7 @@ class KerasSteps:
 
     @cached_property
     def _aside(self) -> Router:
-        """For predictions that really run several at a time. Its traces are tfinspect's own."""
+        """A copy of the step for single batches, where Keras predicts several at a time."""
         twin = tf_private.kept_with(self._step, partial(tf_private.fresh_twin, self._step))
         return Router(twin, self._kind, self._model.name)
 

@@ -15,7 +15,7 @@ from tfinspect.execute.model_steps.tee import Taken, Tee
 
 
 class KerasLoop:
-    """For one train or test function, during one Keras call."""
+    """Runs several batches through the loop of one train or test function, and keeps them."""
 
     def __init__(self, function: Any, of_step: Router, iterator: Any, count: int) -> None:
         self._function, self._router, self._count = function, of_step, count
@@ -74,7 +74,7 @@ class KerasLoop:
 
 
 class _Packed:
-    """Gives one batch of an execution. Few are ever unpacked."""
+    """One batch of an execution, which is unpacked only if something asks for it."""
 
     def __init__(self, job_for: Callable[[Any], Job], taken: Taken, position: int) -> None:
         self._job_for, self._taken, self._position = job_for, taken, position

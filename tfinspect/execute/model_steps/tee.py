@@ -36,7 +36,7 @@ class Taken(NamedTuple):
 
 
 class Tee:
-    """For one call, and iterators of one `element_spec`."""
+    """A copy of Keras's loop that keeps the batches it takes, for iterators of one spec."""
 
     def __init__(self, many_steps: Any, of_keras: Concrete, spec: Any) -> None:
         """`of_keras` is Keras's own trace of `many_steps`."""
@@ -46,7 +46,7 @@ class Tee:
             self._batches, self._rows = kernels.empty_variable(tf.variant), kernels.empty_variable()
             self._no_rows = tf.zeros([0], tf.int32)
         self.has_run = False
-        """Since `clear`."""
+        """Whether the loop has begun since the last `clear`."""
 
     def clear(self) -> None:
         kernels.write(self._rows, self._no_rows)
@@ -61,7 +61,7 @@ class Tee:
         return results.get_value()
 
     def taken(self) -> Taken:
-        """Since `clear`, whether or not the loop got to its end."""
+        """The batches taken since the last `clear`, whether or not the loop got to its end."""
         notes = tf_private.view(kernels.read(self._rows, tf.int32.as_datatype_enum)).tolist()
         rows, hold_nan = notes[::2], list(map(bool, notes[1::2]))
         batches = kernels.read(self._batches, tf.variant.as_datatype_enum) if rows else None
@@ -69,7 +69,7 @@ class Tee:
 
 
 class _Keeping(NamedTuple):
-    """As much of an iterator as Keras's loop uses."""
+    """Stands in for the iterator in Keras's loop, and adds each batch to a list."""
 
     iterator: Any
     batches: Tensor
@@ -123,7 +123,7 @@ def _notes_on(data: Any) -> Tensor:
 
 
 def _rows_in(batch: Any) -> Tensor:
-    """As a vector of one element."""
+    """How many rows a batch has, as a vector of one element."""
     leaves = (leaf for leaf in tf.nest.flatten(batch) if tf.is_tensor(leaf) and leaf.shape.rank)
     leaf = next(leaves, None)
     if isinstance(leaf, tf.RaggedTensor):
