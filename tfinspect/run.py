@@ -6,7 +6,7 @@ import contextlib
 import functools
 import operator
 import threading
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from tfinspect import diagnose, progress
@@ -231,10 +231,10 @@ class Run:
     def warn_of_unmatched(self) -> None:
         diagnose.warn_of_unmatched(self.ignored, self.calls)
 
-    def describe(self, findings: Iterable[Finding]) -> str:
-        """The verdict as text, with only these of the run's findings."""
+    def describe(self, findings: Iterable[Finding], told: Container[object] = ()) -> str:
+        """The verdict as text, with only these findings, and without the outcomes in `told`."""
         head = diagnose.headline(self.known_findings, self.calls)
-        return diagnose.report(list(findings), self.calls, head)
+        return diagnose.report(list(findings), self.calls, head, told)
 
     def set_ignored(self, layer_path: str, ignored: bool) -> None:
         """Flip one layer's switch, and leave its siblings as they are."""

@@ -59,6 +59,16 @@ def test_a_target_network_is_neither_blamed_nor_left_ruined(on_error, every, giv
     assert (run.skipped, is_finite(model), is_finite(target)) == ((9,) * skips, skips, skips)
 
 
+def gradients_of(model):
+    @tf.function
+    def gradients(x, y):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((model(x) - y) ** 2)
+        return tape.gradient(loss, model.weights)
+
+    return gradients
+
+
 def by_optimizer(model, gradients):
     model.optimizer.apply_gradients(zip(gradients, model.weights, strict=True))
 
@@ -73,13 +83,7 @@ def test_gradients_that_are_applied_outside_their_function(update):
     def train(given, watching):
         keras.utils.set_random_seed(0)
         model = net(optimizer="adam")
-
-        @tf.function
-        def gradients(x, y):
-            with tf.GradientTape() as tape:
-                loss = tf.reduce_mean((model(x) - y) ** 2)
-            return tape.gradient(loss, model.weights)
-
+        gradients = gradients_of(model)
         with watching as run:
             for batch in given:
                 update(model, gradients(*batch))
@@ -91,6 +95,16 @@ def test_gradients_that_are_applied_outside_their_function(update):
     assert_identical(skipping, train(batches(count=5)[1::2], tf.device(None))[1])
     run, _ = train(batches([2], 5), tfinspect.capture())
     assert [(error.step, error.phase) for error in errors(run)] == [(2, "input")]
+
+
+def test_a_function_that_applies_bad_gradients_has_no_error_of_its_own():
+    model = net()
+    apply = tf.function(lambda gradients: by_optimizer(model, gradients))
+    gradients = gradients_of(model)
+    with tfinspect.capture(on_error="skip") as run:
+        for batch in batches([2], 4):
+            apply(gradients(*batch))
+    assert ([error.model for error in errors(run)], is_finite(model)) == (["net"], True)
 
 
 def test_a_skipped_batch_does_not_reach_a_metric_that_is_updated_after_the_step():

@@ -54,8 +54,6 @@ class Driver:
     """When any call of this process last got a step, by `time.monotonic`."""
     can_stop = False
     """Whether this is a fit whose loop Keras runs."""
-    runs_long = False
-    """Whether an error should be told when it comes, since the job may be killed before the end."""
 
     def __init__(
         self, recording: Recording, kind: CallKind, name: str, subject: Any, **fields: Any
@@ -94,6 +92,11 @@ class Driver:
     def active(self) -> bool:
         """Whether the call is running, or more steps are expected soon."""
         return self.running
+
+    @property
+    def _goes_on_for_long(self) -> bool:
+        """Whether to tell of an error when it comes, since the job may be killed before the end."""
+        return False
 
     def _new_monitor(self, plan: Plan) -> Monitor:
         return Monitor(plan, Variables())
@@ -227,7 +230,7 @@ class Driver:
         undone = self._record(report)
         if self.recording.reporter.has_news:
             self._raise_if_asked()
-            if self.runs_long and self.running and not (self.call.stopped or self.call.raised):
+            if self._goes_on_for_long and self.running and not self.call.raised:
                 self.recording.reporter.report_midway()
         return undone
 

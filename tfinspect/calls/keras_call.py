@@ -47,7 +47,6 @@ class KerasCall(Driver):
         """With `fit`, this is the one call that all of that fit's validations make up."""
         self.on_batch, self.fit = on_batch, fit
         self.can_stop = kind == "fit" and not on_batch
-        self.runs_long = self.can_stop or fit is not None
         self._validation: KerasCall | None = None
         self._validation_data: Data | None = None
         self._steps: KerasSteps | Keras2Steps | None = None
@@ -62,6 +61,11 @@ class KerasCall(Driver):
     @property
     def active(self) -> bool:
         return self.running or (self.on_batch and not (self.closed or self._is_searching))
+
+    @property
+    def _goes_on_for_long(self) -> bool:
+        fit = self.fit or self
+        return fit.can_stop and not fit.call.stopped
 
     def attach(
         self,

@@ -7,7 +7,7 @@ from dataclasses import replace
 from tfinspect.diagnose import faults, patterns, samples
 from tfinspect.diagnose.health import health_findings
 from tfinspect.diagnose.origin import Blame, IsIgnored
-from tfinspect.record import Call, Finding, Interruption, Step, Symptom, Writer
+from tfinspect.record import Call, Dump, Finding, Interruption, Step, Symptom, Writer
 
 _NOTICES_MOST = 50
 
@@ -89,6 +89,8 @@ class _Aftermath:
         self._by_loops: dict[str, Finding] = {}
         """The variables that custom loops have ruined, each with its error."""
         self._failed: set[Call] = set()
+        self._bad_gradients: dict[int, Finding] = {}
+        """The errors of steps that returned gradients, by the order of the step after them."""
 
     def errors(self, step: Step, is_ignored: IsIgnored) -> Iterator[Finding]:
         call, model, symptom = step.owner, step.owner.model, step.symptom or Symptom()
@@ -105,7 +107,11 @@ class _Aftermath:
             self._failed.add(call)
             variable = faults.bad_variable(step.trace, blame)
             earlier = self._source(call, finding, variable, variable in passed_on)
+            if finding.phase == "input" and call.kind == "function":
+                earlier = earlier or self._bad_gradients.get(step.order)
             error = earlier or finding
+            if not ruins and any(dump.phase == "backward" for dump in _carriers(finding)):
+                self._bad_gradients[step.order + 1] = error
             if call.kind == "function" and error.kind == "non_finite":
                 for name in ruins | (passed_on if earlier else set()):
                     if self._by_loop(call, name) is None:
@@ -148,6 +154,12 @@ class _Aftermath:
             return None
         ours, theirs = set(call.layer_ids.values()), set(earlier.layer_ids.values())
         return None if ours and theirs and ours.isdisjoint(theirs) else error
+
+
+def _carriers(error: Finding) -> Iterator[Dump]:
+    """The dumps through which a function's error reached its results."""
+    if error.recorded is not None and error.call == "function":
+        yield from (error.recorded.dumps[index] for index in error.carriers)
 
 
 def _when(error: tuple[Finding, Blame | None]) -> tuple[bool, int]:

@@ -1,7 +1,7 @@
 """A run's verdict as text, and the headline that the text and the view share."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Literal, NamedTuple
 
 from tfinspect.diagnose.words import counted
@@ -33,7 +33,7 @@ class Coverage(NamedTuple):
         return cls(
             sum(call.step_count for call in calls),
             tuple(dict.fromkeys(filter(None, sentences))),
-            any(call.unchecked and not call.unwatched for call in calls),
+            any(call.unchecked and not (call.unwatched or call.raised) for call in calls),
             any(call.raised for call in calls),
         )
 
@@ -71,8 +71,14 @@ def headline(findings: Sequence[Finding], calls: Sequence[Call], active: bool = 
     return Headline("healthy", "No errors found")
 
 
-def report(findings: Sequence[Finding], calls: Sequence[Call], head: Headline) -> str:
-    """The findings, what was not watched, what was done to the calls, and what was watched."""
+def report(
+    findings: Sequence[Finding], calls: Sequence[Call], head: Headline, told: Container[object] = ()
+) -> str:
+    """The findings, what was not watched, what was done to the calls, and what was watched.
+
+    Outcomes that are in `told` are left out.
+    """
+    untold = [line for line in outcomes(calls) if line not in told]
     blocks, coverage = [str(each) for each in findings], Coverage.of(calls)
     faulty = (f.recorded for f in findings if f.severity == "error" and f.dump and f.recorded)
     blocks += dict.fromkeys(note for step in faulty for note in step.trace.notes)
@@ -82,7 +88,7 @@ def report(findings: Sequence[Finding], calls: Sequence[Call], head: Headline) -
         blocks.insert(0, f"{head.title}: no NaN, infinity or bad index did any harm.")
     elif head.status != "error" and coverage.steps:
         blocks.insert(0, f"{head.title}.")
-    return printable("\n\n".join([*blocks, "\n".join([*outcomes(calls), watched(calls)])]))
+    return printable("\n\n".join([*blocks, "\n".join([*untold, watched(calls)])]))
 
 
 def watched(calls: Sequence[Call]) -> str:
@@ -106,16 +112,18 @@ def watched(calls: Sequence[Call]) -> str:
     shown = ", ".join(parts[:_CALLS_NAMED_MOST])
     if len(parts) > _CALLS_NAMED_MOST:
         shown += f" and {len(parts) - _CALLS_NAMED_MOST} more"
-    return f"Watched {shown}."
+    return f"Watched {shown} so far." if Coverage.of(calls).is_unfinished else f"Watched {shown}."
 
 
 def skips_too_many(call: Call) -> bool:
     """Whether the call's outcome warns that skipping is no cure."""
-    return len(call.skipped) > _SKIPS_TOLERABLE * call.step_count
+    return not call.unchecked and len(call.skipped) > _SKIPS_TOLERABLE * call.step_count
 
 
 def _skipped(call: Call) -> str:
     skipped, steps = len(call.skipped), call.step_count
+    if call.unchecked:
+        return f"Skipped {counted(skipped, 'step')} so far."
     sentence = f"Skipped {skipped:,} of {counted(steps, 'step')} ({skipped / steps:.1%})."
     if skips_too_many(call):
         sentence += (

@@ -171,7 +171,7 @@ class Session(Watcher):
         guard.optional(recording.check_weights_left, None)
         # The last steps of a loop, and what was written after the last call, are checked only now.
         calls = recording.run.calls
-        late = reporter.error(calls[-1]) if reporter.has_news and error is None else None
+        late = reporter.error() if reporter.has_news and error is None else None
         self.end_loops()
         if self.guard.failed:
             recording.note_unwatched(_OWN_CODE_UNWATCHED)

@@ -61,11 +61,13 @@ class Reporter:
         except Warning as warning:  # Warnings are errors here.
             print(warning, file=sys.stderr)
 
-    def error(self, call: Call) -> NumericError | None:
-        """For `on_error="raise"`: the exception for the errors that are new. Saves the run."""
+    def error(self, call: Call | None = None) -> NumericError | None:
+        """For `on_error="raise"`: the exception for new errors, to end `call`. Saves the run."""
         if self._options.on_error != "raise" or not (errors := self._take_untold("error")):
             return None
-        call.raised, self.has_news = NumericError.__name__, False
+        self.has_news = False
+        if call is not None:
+            call.raised = NumericError.__name__
         warnings: list[Finding] = guard.optional(self._new_warnings, [])
         verdict = self._run.describe([*errors, *warnings])
         self._save()
@@ -96,8 +98,8 @@ class Reporter:
 
     def _print(self, findings: list[Finding]) -> None:
         self._has_printed = True
+        print(self._run.describe(findings, self._told), file=sys.stderr)
         self._told.update(self._run.outcomes)
-        print(self._run.describe(findings), file=sys.stderr)
 
     def _print_outcomes(self) -> None:
         """What became of the calls since a verdict was printed in their midst."""
