@@ -120,6 +120,13 @@ def test_a_zip_is_read_until_every_record_that_training_can_meet_has_come():
     assert names(long.shuffle(40), numbers(40)) == [(25, None)]
 
 
+def test_a_repeat_that_a_zip_ends_stays_before_a_stage_with_no_rule():
+    pairs = Dataset.zip(numbers(12, bad=9), numbers(2).repeat()).map(tf.add)
+    data = pairs.concatenate(numbers(1))
+    assert bad_names(Pipeline(data.batch(4))) == [(None, "element 9 after concatenate")]
+    assert Pipeline(data.concatenate(numbers(1).repeat()).batch(4)).unread
+
+
 def test_a_fixed_shuffle_drops_its_own_remainder():
     data = numbers(10, bad=9).shuffle(10, 1, reshuffle_each_iteration=False)
     assert bad_names(Pipeline(data.batch(4, drop_remainder=True))) == [(9, None)]

@@ -152,18 +152,19 @@ def _no_rule(stage: Stage, need: Need) -> Tagged:
     """Read the stage's own elements, which are then known only by their place in its stream."""
     if not stage.inputs:
         return _source(stage, need)
-    key, dataset = new_key(), stateless.copy_of(stage, keeps_repeats=need.counted)
+    keeps_repeats = need.counted or not facts.is_endless(stage)
+    key, dataset = new_key(), stateless.copy_of(stage, keeps_repeats)
     tagged = _numbered(dataset, key, names.after(key, stage), need)
     tagged = replace(tagged, is_complete=not facts.can_make_nan(stage))
     for earlier in facts.upstream(stage):
-        if _may_lose_records(earlier):
+        if _may_lose_records(earlier, keeps_repeats):
             tagged = tagged.missing(_BY_CHANCE.format(earlier.kind))
         tagged = _noting_stored_copy(tagged, earlier)
     return tagged
 
 
-def _may_lose_records(stage: Stage) -> bool:
-    """Whether a plain copy of a stage, with no shuffle or repeat before it, may give too few."""
+def _may_lose_records(stage: Stage, keeps_repeats: bool) -> bool:
+    """Whether a stage may let fewer records through in a copy of the pipeline with no shuffles."""
     if stage.kind in ("filter", "take_while") and maps.draws(stage.function):
         return True
     if stage.kind == "zip":
@@ -172,7 +173,8 @@ def _may_lose_records(stage: Stage) -> bool:
     else:
         drops = stage.kind in (*facts.PICKS, "take_while", "window")
         drops = drops or stage.setting("stop_on_empty_dataset") or stage.number("drop_remainder")
-    varies = facts.has(stage, "shuffle", "shuffle_and_repeat") or facts.is_endless(stage)
+    varies = facts.has(stage, "shuffle", "shuffle_and_repeat") or facts.is_scrambled(stage)
+    varies = varies or (not keeps_repeats and facts.has(stage, "repeat"))
     return bool(drops and varies) or (bool(stage.functions) and _picks_inside(stage))
 
 
