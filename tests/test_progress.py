@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import tfinspect
-from tests.models import data, log_net, watched_fit
+from tests.models import data, log_net, watched_predict
 from tfinspect import progress
 from tfinspect.replay.recorder import Recorder
 
@@ -53,7 +53,7 @@ def slow_replays(monkeypatch):
     ],
 )
 def test_a_long_wait_has_one_line(slow_replays, tmp_path, wait, activity):
-    run = watched_fit(log_net(), *data(), {"memory": 0})
+    run = watched_predict(log_net(), data()[0], memory=0)
     assert run.steps[0].dumps
     screen = slow_replays()
     wait(run, tmp_path / "run.tfinspect")

@@ -52,6 +52,26 @@ def test_a_healthy_fit_is_identical_during_the_watch_and_after_it(count, has_run
     assert [call.step_count for call in tfinspect.last().calls] == [10, 4]
 
 
+def test_no_checkpoint_gets_weights_that_a_finite_loss_hides(tmp_path, monkeypatch):
+    monkeypatch.setattr("tfinspect.monitor.pace.Pace.is_due", lambda *arguments: False)
+    model = tf_keras.Sequential([tf_keras.Input((4,)), tf_keras.layers.Dense(1, use_bias=False)])
+    model.compile("sgd", lambda y, p: tf.sqrt(p * p))
+    x, y = data()
+    x[19] = 0.0
+    for path in (str(tmp_path / name) for name in ("old.h5", "new.weights.h5", "checkpoint")):
+        saver = tf_keras.callbacks.ModelCheckpoint(path, save_weights_only=True, save_freq=3)
+        assert watched_fit(model, x, y, callbacks=[saver]).origin.step == 2
+        model.load_weights(path)
+        assert is_finite(model), path
+
+
+def test_a_fit_whose_loss_scaling_skips_every_update_is_stopped_with_its_first_scale():
+    optimizer = tf_keras.mixed_precision.LossScaleOptimizer(tf_keras.optimizers.Adam())
+    x, y = data(320)
+    run = watched_fit(old_net(optimizer=optimizer), -x, y)
+    assert (run.calls[0].step_count, float(optimizer.loss_scale)) == (32, 2**15)
+
+
 def test_the_end_of_data_of_unknown_length_is_no_step():
     dataset = tf.data.Dataset.from_tensor_slices(data()).filter(lambda x, y: True).batch(8)
     run = watched_fit(old_net(), dataset, epochs=2)

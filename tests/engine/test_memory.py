@@ -77,9 +77,10 @@ def test_a_step_that_is_asked_for_has_its_own_batch_and_weights(steps_per_execut
     np.testing.assert_allclose(model.get_weights()[0], reference.get_weights()[0], rtol=1e-6)
 
 
-def test_recorded_steps_do_not_grow_with_steps_calls_or_runs():
+def test_recorded_steps_do_not_grow_with_steps_calls_or_runs(monkeypatch):
+    monkeypatch.setattr(repeats, "CALLS_WITH_HEALTHY_STEPS", 3)
     model, (x, y) = net(), data()
-    assert len(watched_fit(model, x, y, epochs=60).steps) == 2
+    assert len(watched_fit(model, x, y, epochs=15).steps) == 2
     with tfinspect.capture() as run:
         for _ in range(repeats.CALLS_WITH_HEALTHY_STEPS + 6):
             model.predict(x, verbose=0)

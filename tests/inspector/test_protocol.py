@@ -10,6 +10,7 @@ from tests import models
 from tests.inspector.asking import ask, view
 from tfinspect.inspector import kernel, protocol, registry
 from tfinspect.inspector.verdict import saved_html
+from tfinspect.monitor.reporter import Reporter
 
 NO_FILTER = {"type": "filter", "text": "", "non_finite": False, "phases": [], "bookkeeping": False}
 
@@ -163,7 +164,8 @@ def test_every_dump_can_be_shown_and_copied(failed):
         np.testing.assert_array_equal(eval(shown["tensor"]["python"], {}), dump.get_tensor())
 
 
-def test_a_healthy_verdict_does_not_wait_for_a_replay():
+def test_a_healthy_verdict_does_not_wait_for_a_replay(monkeypatch):
+    monkeypatch.setattr(Reporter, "report_warnings", lambda self: None)  # As under the magic.
     run = fit()
     shown = view(run)
     assert (shown["verdict"]["status"], shown["tree"]) == ("healthy", None)
