@@ -37,6 +37,7 @@ ALLOWED = {
     "__main__": {"api", "magic", "options", "run"},
     "magic": {"api", "options", "inspector", "run", "history"},
 }
+ALLOWED["causes"].add("diagnose")
 for part in ("api", "hooks", "calls", "scanning", "monitor"):
     ALLOWED[part] |= {"errors", "run", "history", "options"}
 

@@ -1,5 +1,6 @@
 """The trail leads from the source to the origin, and only a swap of rows blames a sample."""
 
+import re
 from pathlib import Path
 
 import keras
@@ -120,6 +121,7 @@ def test_the_trail_ends_where_the_value_became_unfit(name):
     assert origin.cause == cause
     assert source in (None, origin.trail[0].op_type)
     assert words in origin.why
+    assert any(check.claim == "cause" and check.cured for check in origin.checks) == bool(cause)
     assert f"\nWhy: {origin.why}\nFix: " in str(origin)
     assert origin.trail[-1] is origin.dump
     for earlier, later in zip(origin.trail, origin.trail[1:], strict=False):
@@ -220,14 +222,18 @@ def test_python_functions_and_custom_gradients_go_by_their_names():
     assert "PyFunc" not in str(origin)
 
 
-def test_a_label_without_an_alignment_is_no_overflow():
-    def ctc(logits):
-        labels = tf.sparse.from_dense([[1, 1]])
-        return tf.compat.v1.nn.ctc_loss(labels, logits, [2])
+def test_a_label_without_an_alignment_is_told_from_logits_that_rule_it_out():
+    def ctc(labels, logits):
+        steps = tf.transpose(logits, [1, 0, 2])
+        return tf.compat.v1.nn.ctc_loss(tf.sparse.from_dense(labels), steps, [2, 2])
 
-    origin = origin_of(ctc, np.zeros((2, 1, 3), "float32"))
-    assert origin.cause == "data"
-    assert "no alignment" in origin.message
+    logits = np.zeros((2, 2, 4), "float32")
+    too_long = origin_of(lambda z: ctc(tf.constant([[1, 2], [1, 1]]), z), logits)
+    assert "no alignment" in too_long.message
+    logits[1, :, 1] = -200
+    extreme = origin_of(lambda z: ctc(tf.constant([[1, 2], [1, 2]]), z), logits)
+    assert (extreme.cause, extreme.elements[0][::2]) == ("data", (1, 1))
+    assert "alignment" not in str(extreme)
 
 
 def test_statistics_from_adapt_go_by_their_name_in_a_pipeline_too():
@@ -273,4 +279,115 @@ def test_a_loss_without_a_lower_bound_is_no_matter_of_the_rate():
     with tfinspect.capture() as run:
         fit(model, *data(), epochs=20)
     assert run.origin.cause == "divergence"
-    assert run.origin.fix.startswith("give the loss a lower bound")
+    assert run.origin.fix.startswith("look at why the loss has no lower bound")
+
+
+def test_a_suspect_that_no_change_cures_is_not_stated():
+    """The trail goes to a factor that is 0, but so is the other factor."""
+    origin = origin_of(lambda x: log(tf.nn.relu(x) * tf.floor(x / -10)), [-2.0])
+    assert origin.cause is None
+    assert origin.checks
+    assert not any(check.cured for check in origin.checks)
+    assert origin.fix.startswith("look at")
+
+
+def test_a_where_inside_keras_is_not_the_users_mask():
+    x, y = data(8)
+    x[5, 1] = 0
+    ratio = Apply(lambda h: h / h)
+    model = keras.Sequential([ratio, layers.Dense(4, "relu"), layers.Dense(1, "sigmoid")])
+    model.compile("sgd", lambda y, p: keras.losses.binary_crossentropy(y, p))
+    origin = watched_fit(model, x, (y > 0).astype("float32")).origin
+    assert (origin.cause, origin.samples, origin.columns) == ("data", (5,), (1,))
+
+
+def test_a_nan_beside_an_infinity_in_one_column_names_its_sample():
+    x, y = data(8)
+    x[0, 2], x[3, 2] = np.nan, np.inf
+    origin = watched_fit(net(), x, y).origin
+    assert (origin.cause, origin.samples, origin.columns) == ("data", (0,), (2,))
+
+
+@pytest.mark.parametrize("start", ["a first loss of 0", "a huge bias"])
+def test_a_bad_sample_is_not_called_divergence_after(start):
+    x, y = data(48)
+    x[43] = -5
+    weights, bias = np.ones(48, "float32"), 0.0
+    if start == "a huge bias":
+        bias = 2e6
+    else:
+        weights[:8] = 0
+    model = net(
+        layers.Dense(4, kernel_initializer="ones"),
+        Apply(log),
+        layers.Dense(1, bias_initializer=keras.initializers.Constant(bias)),
+        Apply(tf.tanh),
+        optimizer=keras.optimizers.SGD(1e-3),
+    )
+    origin = watched_fit(model, x, y, sample_weight=weights).origin
+    assert (origin.cause != "divergence", origin.samples) == (True, (43,))
+
+
+def softmax(z):
+    return np.exp(z - z.max(-1, keepdims=True)) / np.exp(z - z.max(-1, keepdims=True)).sum(
+        -1, keepdims=True
+    )
+
+
+# A formula, how to draw its input, and what NumPy says of the element at the trail's source.
+NUMBERS = {
+    "softmax": (
+        lambda x: x * log(tf.nn.softmax(x) * 2),
+        lambda rng: rng.normal(size=(3, 7)) * 90,
+        lambda x, at: [x[at[0]].max() - x[at], softmax(x)[at]],
+    ),
+    "exp": (
+        lambda x: 1 / tf.exp(x),
+        lambda rng: rng.uniform(-300, -110, 4),
+        lambda x, at: [x[at], np.exp(x[at])],
+    ),
+    "product": (
+        lambda x: log(x * x[::-1]),
+        lambda rng: 10 ** rng.uniform(-30, -25, 4),
+        lambda x, at: [x[at], x[::-1][at], x[at] * x[::-1][at]],
+    ),
+    "sigmoid": (
+        lambda x: log(1 - tf.sigmoid(x)),
+        lambda rng: rng.uniform(20, 30, 4),
+        lambda x, at: [x[at], 1],
+    ),
+    "wrap-around": (
+        lambda x: tf.sqrt(tf.cast(tf.cast(x, "int8") * 2, "float32")),
+        lambda rng: rng.integers(70, 120, 4),
+        lambda x, at: [2 * x[at], 2 * x[at] - 256],
+    ),
+    "a relu": (
+        lambda x: log(tf.maximum(0.0, x)),
+        lambda rng: rng.uniform(-9, -1, 4),
+        lambda x, at: [0, x[at]],
+    ),
+    "a shift": (
+        lambda x: tf.sqrt(3 * x + 1),
+        lambda rng: [1, rng.uniform(-90, -9), 2, 3],
+        lambda x, at: [3 * x[at] + 1, x[at]],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NUMBERS)
+def test_the_numbers_in_the_why_line_are_what_numpy_gives(name):
+    function, draw, oracle = NUMBERS[name]
+    watched = tf.function(lambda x: function(x), autograph=False)
+    for seed in range(3):
+        x = np.asarray(draw(np.random.default_rng(seed)), "float32")
+        step = tfinspect.watch(watched)
+        step(x)
+        origin = step.run.origin
+        story = re.sub(r"\([^)]*line \d+\)|column \d+|(float|int)\d+", "", origin.why).rpartition(
+            ". "
+        )[0]
+        said = [
+            float(number)
+            for number in re.findall(r"-?\d[\d.]*\d(?:e-?\d+)?|-?\d(?:e-?\d+)?", story)
+        ]
+        np.testing.assert_allclose(said, oracle(x.astype("float64"), origin.elements[0]), rtol=1e-3)

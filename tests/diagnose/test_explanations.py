@@ -36,7 +36,7 @@ INF = float("inf")
         (lambda x: tf.cast(x, "float16"), 7e4, "Cast", "float16 limit of 65504", "scale that"),
         (lambda x: tf.square(tf.cast(x, "float16")), 300.0, "Square", "Squaring 300", "float32"),
         (lambda x: x * -INF, 0.0, "Mul", "multiplies 0 by -inf", "finite number"),
-        (lambda x: tf.where(x < 0, INF, x), -1.0, "SelectV2", "constant +inf", "ignore"),
+        (lambda x: tf.where(x < 0, INF, x), -1.0, "SelectV2", "constant +inf", "finite number"),
     ],
 )
 def test_each_op_says_what_it_did_and_has_a_fix(function, value, op, message, fix):
@@ -122,9 +122,8 @@ def test_divergence_says_when_it_began_and_goes_back_to_before_it():
     assert error.cause == "divergence"
     assert "the loss began to climb after step" in error.why
     assert "the callback Jump sets the learning rate" in error.why
-    assert "x reaches 59" in error.fix
-    assert " in this batch)" in error.fix
-    assert "learning rate (it is 0.001, up from 1e-05)" in error.fix
+    assert "x reaches 59" in error.why
+    assert error.fix == "standardise the inputs. Or lower the learning rate from 0.001 to 0.0001."
     assert 64 <= run.calls[0].restored <= error.diverged_at
     assert np.abs(model.get_weights()[0]).max() < 10
 

@@ -183,6 +183,14 @@ def test_the_printed_fix_works(cause, policy):
         assert slopes.any()
 
 
+def test_no_activation_is_advised_whose_range_the_op_does_not_take():
+    origin = watched_fit(
+        built(Program([layers.Dense(4), Apply(tf.acosh)], None, None)), *data(8)
+    ).origin
+    assert origin.cause == "range"
+    assert "activation" not in origin.fix
+
+
 def cross_entropy(y, p):
     return -y * log(p) - (1 - y) * log(1 - p)
 

@@ -150,4 +150,63 @@ def test_a_rebuilt_models_variables_are_paired_by_position(kinds, offset, random
 
     old, new = paths(0), paths(offset)
     shuffled = dict.fromkeys(random.sample(old, len(old)), (4, 4))
-    assert pairing.matched(shuffled, dict.fromkeys(new, (4, 4))) == dict(zip(new, old, strict=True))
+    classes = "Net", "Block", "Dense", "Conv2D"
+    pairs = pairing.pair_variables(shuffled, dict.fromkeys(new, (4, 4)), classes, new)
+    assert pairs == dict(zip(new, old, strict=True))
+
+
+def paired(theirs, own):
+    """Layers by name, each with a kernel of the shape that its name's length gives."""
+    shapes = [
+        {f"net/{name}/kernel": (len(name.split("_")[0]),) for name in names.split()}
+        for names in (theirs, own)
+    ]
+    pairs = pairing.pair_variables(*shapes, ["Dense"], shapes[1])
+    return " ".join(pairs[path].split("/")[1] if path in pairs else "-" for path in shapes[1])
+
+
+@pytest.mark.parametrize(
+    ("theirs", "own", "partners"),
+    [
+        ("hidden_1 hidden_2 hidden_3", "hidden_2 hidden_3", "hidden_2 hidden_3"),
+        ("hidden_1 hidden_2 out", "hidden_2 out hidden_3", "hidden_2 out hidden_1"),
+        ("dense_2 dense_3 dense_4", "dense dense_1 dense_2", "dense_2 dense_3 dense_4"),
+        ("dense dense_1 dense_2", "dense dense_2", "dense dense_2"),
+        ("first out", "other widest out", "first - out"),
+    ],
+)
+def test_layers_are_paired_by_path_then_by_keras_numbers_then_by_shape(theirs, own, partners):
+    assert paired(theirs, own) == partners
+
+
+def test_two_pairings_that_fit_are_refused_and_named():
+    with pytest.raises(ValueError, match=r'"net/dense_3" could be "net/dense" or "net/dense_1"'):
+        paired("dense dense_1 dense_2", "dense_3 dense_4")
+
+
+def test_each_retry_sees_the_code_as_it_is_then():
+    floor = [0.0]
+    model = build(lambda x: keras.ops.log(keras.ops.maximum(x, floor[0])))
+    run = watched_fit(model, *spoilt())
+    floor[0] = 0.01
+    assert run.retry(model).origin is None
+    floor[0] = 0.0
+    assert run.retry(model).origin is not None
+
+
+def test_a_new_model_with_a_train_step_and_no_call_takes_the_weights():
+    class Trainer(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.net = layers.Dense(1, name="inner")
+            self.compile("adam")
+
+        def train_step(self, x):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(self.net(tf.math.log(x)))
+            self.optimizer.apply(tape.gradient(loss, self.net.weights), self.net.weights)
+            return {"size": loss}
+
+    broken, fresh = Trainer(), Trainer()
+    watched_fit(broken, spoilt()[0]).restore(into=fresh)
+    assert_identical(state(fresh), state(broken))

@@ -259,3 +259,33 @@ def test_missing_values_and_infinities_are_two_faults():
     assert (missing.samples, infinite.samples) == ((3, 20), (5, 28))
     assert "impute" in missing.fix
     assert "infinities" in infinite.fix
+
+
+def samples(run):
+    return list(run.bad_samples()["sample"])
+
+
+@pytest.mark.parametrize("waits", [True, False])
+def test_sorted_data_whose_first_batches_are_all_bad(waits, monkeypatch):
+    if not waits:
+        monkeypatch.setattr("tfinspect.scanning.scanner._WAITING_BYTES_MOST", 0)
+    x, y = table(56)
+    x[:48, 1] = -1
+    assert samples(tfinspect.scan(net(log()), x, y, batch_size=4)) == list(range(48))
+
+
+def test_batches_of_one_sequence_each():
+    stack = [keras.Input((None, 1)), log(), layers.GlobalAveragePooling1D()]
+    sequences = [np.full((1, length, 1), 2, "float32") for length in range(2, 8)]
+    sequences[0][0, 1] = sequences[4][0, 0] = -1
+    assert samples(tfinspect.scan(keras.Sequential(stack), ((s,) for s in sequences))) == [0, 4]
+
+
+def test_a_missing_value_is_listed_even_after_adapt_took_it_in():
+    x, y = table()
+    x[21, 2] = np.nan
+    scale = layers.Normalization()
+    scale.adapt(x)
+    run = tfinspect.scan(net(scale), x, y, batch_size=8)
+    assert samples(run) == [21]
+    assert "hold NaN already" in " ".join(run.unwatched)

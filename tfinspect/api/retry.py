@@ -3,19 +3,22 @@
 import math
 import warnings
 from array import array
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from tfinspect.execute import batch, variables
+from tfinspect.execute.job import Job
 from tfinspect.execute.variables import State, Variables
 from tfinspect.experiment import pairing
-from tfinspect.experiment.trials import Trials
-from tfinspect.monitor import retried
+from tfinspect.experiment.bench import Bench, Result
+from tfinspect.experiment.changes import Draws, WithoutTotals
+from tfinspect.experiment.model_step import ModelStep
 from tfinspect.monitor.recording import Recording
-from tfinspect.monitor.window import Position
+from tfinspect.monitor.window import Fault, Moment, Position, Report
 from tfinspect.options import Options
 from tfinspect.private import keras_private
 from tfinspect.record import Array, Start, Step
@@ -25,7 +28,7 @@ _NAMED_MOST = 5
 
 
 def retry(step: Step, model: keras.Model, ignore: Collection[str]) -> Run:
-    """The step runs on copies of the variables, so the model keeps its own values."""
+    """Run a recorded step through another model, on a bench, and record that as a new run."""
     _require_model(model, "retry")
     if step.call == "function":
         raise ValueError(
@@ -33,34 +36,78 @@ def retry(step: Step, model: keras.Model, ignore: Collection[str]) -> Run:
             "function. Use restore(into=model), and call your mended function on step.batch."
         )
     start = step.source.start(step)
-    data = batch.from_arrays(step.batch)
-    job = Trials(model, step.call, data).job(data)
+    job = ModelStep(model, step.call).job(batch.from_arrays(step.batch))
     known = Variables(job.variables.values(), lambda: variables.of_model(model))
     state = known.read(known) | _values_for(known, start, step, model)
     for weight in model.trainable_weights:  # The mended model could hold no other value.
         for path in _paths_of([weight], known) if weight.constraint else ():
             state[path] = weight.constraint(state[path])
+    bench = Bench(job.executable, job.snapshot(known, state, {}))
+    return _recorded(_on_the_same_draws(bench, start.random_draws), job, known, step, model, ignore)
+
+
+def _on_the_same_draws(bench: Bench, recorded: Sequence[Array]) -> Result:
+    """The recorded random numbers take the place of the step's own, if they fit them."""
+    executable = bench.executable
+    afresh = bench.run(WithoutTotals(executable))
+    tapped = afresh.outcome.tapped
+    own = {tap: tapped[tap] for tap in executable.random_draws if tap in tapped}
+    if not own or [tensor.shape for tensor in own.values()] != [a.shape for a in recorded]:
+        return afresh
+    same = {tap: _like(own[tap], numbers) for tap, numbers in zip(own, recorded, strict=True)}
+    return bench.run(WithoutTotals(executable), Draws(tapped | same))
+
+
+def _recorded(
+    result: Result,
+    job: Job,
+    known: Variables,
+    step: Step,
+    model: keras.Model,
+    ignore: Collection[str],
+) -> Run:
+    """A run of one call, whose one step has the number of the step that was retried."""
+    outcome, loss, earlier = result.outcome, job.executable.outline.loss, step.owner
+    symptom, draws = outcome.symptom, job.executable.draws
+    drawn = {tap: outcome.tapped[tap] for tap in draws if tap in outcome.tapped}
+    moment = Moment(
+        job,
+        Position(step.number, step.epoch, 0, 0),
+        replace(result.setup.snapshot, draws=drawn),
+        finite=symptom is None or symptom.is_only_in_batch,
+    )
+    losses = {} if loss is None or outcome.error else {step.number: float(outcome.outputs[loss])}
     recording = Recording(Options.of(ignore=ignore, memory=step.source.memory), quiet=True)
-    earlier = step.owner
-    losses = array("f", earlier.losses[: step.number])  # They tell divergence from a bad batch.
-    with recording.call_on_copies(
-        step.call, model.name, validation=earlier.validation, losses=losses
-    ) as call:
-        position = Position(step.number, step.epoch, 0, 0)
-        retried.run(recording, call, job, known, state, start.random_draws, position)
+    fields = {"validation": earlier.validation, "losses": array("f", earlier.losses[: step.number])}
+    with recording.call_on_copies(step.call, model.name, **fields) as call:
+        recording.note(call, Report(1, [job.executable], losses, moments=[moment]), known)
+        judgement = symptom and recording.enter(call, Fault(moment, symptom, None), known, None)
+    if outcome.error is not None and not (judgement and judgement.is_error):
+        raise outcome.error  # It is no fault of the numbers, such as shapes that do not fit.
     return recording.run
 
 
 def restore_into(step: Step, model: keras.Model) -> None:
+    """Write the weights and optimizer state from before a recorded step into another model."""
     _require_model(model, "restore(into=...)")
     start = step.source.start(step)
     if not model.built:
-        model(keras.utils.unpack_x_y_sample_weight(batch.from_arrays(step.batch))[0])
+        _build(model, step)
     if getattr(model, "optimizer", None) is not None:
         keras_private.build_optimizer(model)
     own = [*model.variables, *keras_private.optimizer_variables(model)]
     known = Variables(variables.described(own).values())
     known.write(_values_for(known, start, step, model))
+
+
+def _build(model: keras.Model, step: Step) -> None:
+    """Give a new model its variables, without running a step on them."""
+    data = batch.from_arrays(step.batch)
+    try:
+        model(keras.utils.unpack_x_y_sample_weight(data)[0])
+    except NotImplementedError:  # It has a train_step and no call(), as a GAN has.
+        if step.call != "function" and keras_private.is_compiled(model):
+            ModelStep(model, step.call).job(data)
 
 
 def _require_model(model: object, what: str) -> None:
@@ -70,13 +117,18 @@ def _require_model(model: object, what: str) -> None:
 
 def _values_for(known: Variables, start: Start, step: Step, model: keras.Model) -> State:
     """The recorded values, under the model's own paths and in its dtypes."""
-    own = known.read(known)
-    recorded = {path: value.shape for path, value in start.variables.items()}
-    pairs = pairing.matched(recorded, {path: tuple(value.shape) for path, value in own.items()})
-    unmatched = [path for path in own if path not in pairs and not known[path].use.by_metric]
-    if (used := _paths_of(model.weights, known)) and pairs.keys().isdisjoint(used):
-        raise ValueError(f'This model does not fit: the run has nothing like "{used[0]}".')
-    if unmatched:
+    own = known.read(path for path in known if not known[path].use.by_metric)
+    weights = _paths_of(model.weights, known)
+    owners = [*keras_private.layers_of(model), getattr(model, "optimizer", None)]
+    pairs = pairing.pair_variables(
+        {path: value.shape for path, value in start.variables.items()},
+        {path: tuple(value.shape) for path, value in own.items()},
+        {type(owner).__name__ for owner in owners},
+        set(weights),
+    )
+    if weights and pairs.keys().isdisjoint(weights):
+        raise ValueError(f'This model does not fit: the run has nothing like "{weights[0]}".')
+    if unmatched := [path for path in own if path not in pairs]:
         names = ", ".join(f'"{path}"' for path in unmatched[:_NAMED_MOST])
         more = f" and {len(unmatched) - _NAMED_MOST} more" if unmatched[_NAMED_MOST:] else ""
         message = f"tfinspect: the run has no match for {names}{more}, which keep their values."
@@ -84,7 +136,7 @@ def _values_for(known: Variables, start: Start, step: Step, model: keras.Model) 
     return {
         path: _like(own[path], start.variables[theirs])
         for path, theirs in pairs.items()
-        if not _is_mended_rate(path, own[path], step)
+        if path in weights or not _is_mended_rate(path, own[path], step)
     }
 
 

@@ -7,11 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from tfinspect.causes import recompute, rules, walk
+from tfinspect.causes import rules, walk
 from tfinspect.causes.rules import Lead
 from tfinspect.causes.terms import terms_of
 from tfinspect.causes.values import LostError, Spot, Values
 from tfinspect.causes.walk import Way
+from tfinspect.experiment.changes import Tensor
 from tfinspect.record import Birth, Cause, Dump, Ending, Hop, IndexFault, Trace, Trail, as_real
 from tfinspect.record.ops import Accepts, facts_of
 
@@ -36,9 +37,9 @@ def with_trails(trace: Trace, values: Values) -> Trace:
     with np.errstate(all="ignore"):
         for number in _possible_origins(trace):
             trail = _of_birth(trace, births[number], values)
-            births[number] = replace(births[number], trail=trail)
+            births[number] = replace(births[number], trail=trail, checks=())
         for number, fault in enumerate(faults[:_TRAILS_MOST]):
-            faults[number] = replace(fault, trail=_of_index(trace, fault, values))
+            faults[number] = replace(fault, trail=_of_index(trace, fault, values), checks=())
     return replace(trace, births=tuple(births), index_faults=tuple(faults))
 
 
@@ -81,7 +82,7 @@ def _of_birth(trace: Trace, birth: Birth, values: Values) -> Trail:
     except LostError:
         cause: Cause | None = "slope" if _has_no_slope(born.dump, birth) else None
         if born.dump.op_type.startswith("CTCLoss"):
-            cause = "data"
+            return _of_alignment(born, values)
         return Trail((_hop(born),), "lost", cause)
     way = walk.follow(start, born.dump, accepts, values)
     trail = _trail(way, born)
@@ -92,6 +93,17 @@ def _of_birth(trace: Trace, birth: Birth, values: Values) -> Trail:
     if trail.cause in (None, "range") and _has_no_slope(born.dump, birth):
         return replace(trail, cause="slope")
     return trail
+
+
+def _of_alignment(born: Spot, values: Values) -> Trail:
+    """A CTC loss is infinite for a label that does not fit, and for logits that rule it out."""
+    logits = values.inputs(born.dump)[0]
+    with contextlib.suppress(LostError):
+        if math.isfinite(values.after(born, Tensor(logits, np.zeros_like)) or math.inf):
+            sizes = np.abs(as_real(values.array(logits)))
+            largest = values.spot(logits, tuple(map(int, np.argwhere(sizes == sizes.max())[0])))
+            return _trail(walk.follow(Lead(largest, "huge"), born.dump, Accepts(), values), born)
+    return Trail((_hop(born),), "no_alignment", "data")
 
 
 def _has_no_slope(dump: Dump, birth: Birth) -> bool:
@@ -140,7 +152,7 @@ def _is_sound_if_wider(born: Spot, way: Way, values: Values) -> bool:
     if dump.op_type in ("Prod", "Cumprod") or (dump.op_type == "Exp" and _is_undone(dump, values)):
         return True
     with contextlib.suppress(LostError):
-        if dump.dtype == "float16" and (exact := recompute.exactly(born, values, ops=1)):
+        if dump.dtype == "float16" and (exact := values.true_result(born)):
             return abs(exact) < float(np.finfo(np.float32).max)
     return False
 

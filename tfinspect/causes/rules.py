@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tfinspect.causes import recompute
 from tfinspect.causes.terms import Term, terms_of
 from tfinspect.causes.values import Spot, Values
 from tfinspect.record import Dump, Ending, Unfit
@@ -73,7 +72,7 @@ def _passes(dump: Dump) -> Passes | None:
 def _wrapped_around(spot: Spot, values: Values) -> bool:
     if "int" not in spot.dump.dtype or _passes(spot.dump) not in (*_SUMS, "product", "power"):
         return False
-    return recompute.exactly(spot, values, ops=1) not in (None, spot.value)
+    return values.true_result(spot) not in (None, spot.value)
 
 
 def _silence(spot: Spot, values: Values) -> Lead | Ending:

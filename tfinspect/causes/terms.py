@@ -1,15 +1,22 @@
 """Which elements of an op's inputs went into one element of its output."""
 
+import inspect
+import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
-from tfinspect.causes import recompute
 from tfinspect.causes.values import LostError, Spot, Values
+from tfinspect.graph.body import Op
+from tfinspect.private import tf_private
+from tfinspect.private.tf_private import Tensor
 from tfinspect.record import Array, Dump, as_real
 from tfinspect.record.ops import facts_of
 
+# An op may lack a kernel for the dtype, or a gradient.
+_REFUSALS = (tf.errors.OpError, LookupError, TypeError, ValueError, NotImplementedError)
 _RESHAPES = frozenset({"Reshape", "ExpandDims", "Squeeze"})
 
 
@@ -116,18 +123,18 @@ def _by_slopes(spot: Spot, inputs: Sequence[Dump], values: Values) -> list[Term]
     if op is None:
         raise LostError
     arrays = [values.array(read) for read in inputs]
-    positions = recompute.value_inputs(op, arrays)
+    positions = _value_inputs(op, arrays)
     slopes: dict[int, Array] = {}
     if facts_of(op.type).passes == "weighted":
         finite = [np.nan_to_num(as_real(a), posinf=1, neginf=-1) for a in arrays]
         given = [finite[at] if at in positions else a for at, a in enumerate(arrays)]
-        slopes = recompute.slopes(op, spot.dump.output_slot, spot.element, given)
+        slopes = _slopes_of(op, spot.dump.output_slot, spot.element, given)
     if not any(slope.any() for slope in slopes.values()):
         # With ones for its values, every element that the op reads has a slope.
         ones = [
             np.ones(a.shape, np.float32) if at in positions else a for at, a in enumerate(arrays)
         ]
-        slopes = recompute.slopes(op, spot.dump.output_slot, spot.element, ones)
+        slopes = _slopes_of(op, spot.dump.output_slot, spot.element, ones)
     terms = []
     for position, slope in slopes.items():
         read, places = inputs[position], np.flatnonzero(slope)
@@ -146,3 +153,71 @@ def _by_slopes(spot: Spot, inputs: Sequence[Dump], values: Values) -> list[Term]
 
 def _unravelled(place: int, shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(place, shape)))
+
+
+def _slopes_of(
+    op: Op, slot: int, element: tuple[int, ...], arrays: Sequence[Array]
+) -> dict[int, Array]:
+    """By position, how much each element of an input counts in one element of an output.
+
+    TensorFlow's own gradient knows this for every slice, gather, product and convolution.
+    """
+    positions = _value_inputs(op, arrays)
+    dtype = np.float64 if any(array.dtype == np.float64 for array in arrays) else np.float32
+    tensors = [
+        tf.constant(array.astype(dtype) if position in positions else array)
+        for position, array in enumerate(arrays)
+    ]
+    watched = [tensors[position] for position in positions]
+    try:
+        with tf.GradientTape() as tape:
+            tape.watch(watched)
+            output = _run(op, tensors)[slot]
+        if not output.dtype.is_floating:
+            raise LostError
+        seed = np.zeros(output.shape, output.dtype.as_numpy_dtype)
+        seed[element] = 1
+        found = tape.gradient(output, watched, tf.constant(seed))
+    except _REFUSALS as error:
+        raise LostError from error
+    pairs = zip(positions, found, strict=True)
+    return {at: tf_private.view(tf.convert_to_tensor(s)) for at, s in pairs if s is not None}
+
+
+def _value_inputs(op: Op, arrays: Sequence[Array]) -> list[int]:
+    """The positions of the inputs that hold values, as opposed to axes, shapes or indices."""
+    definition = tf_private.op_def(op.type)
+    own = definition.output_arg[0].type_attr
+    kinds = [arg.type_attr for arg in definition.input_arg for _ in range(_length(op, arg))]
+    if len(kinds) != len(arrays) or any(array.dtype.kind in "cO" for array in arrays):
+        raise LostError
+    pairs = enumerate(zip(kinds, arrays, strict=True))
+    return [at for at, (kind, array) in pairs if (own and kind == own) or _is_float(array)]
+
+
+def _is_float(array: Array) -> bool:
+    return "float" in array.dtype.name
+
+
+def _length(op: Op, argument: Any) -> int:
+    if argument.type_list_attr:
+        return len(op.attrs[argument.type_list_attr])
+    return int(op.attrs[argument.number_attr]) if argument.number_attr else 1
+
+
+def _run(op: Op, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Through `tf.raw_ops`, which takes the dtypes from the inputs and tells a tape."""
+    definition = tf_private.op_def(op.type)
+    if definition.is_stateful or not hasattr(tf.raw_ops, op.type):
+        raise LostError
+    function, arguments, given = getattr(tf.raw_ops, op.type), dict(op.attrs), iter(tensors)
+    # Python renames some inputs, such as a sum's `reduction_indices`, but keeps their order.
+    names = inspect.signature(function).parameters
+    for name, argument in zip(names, definition.input_arg, strict=False):
+        taken = list(itertools.islice(given, _length(op, argument)))
+        is_list = argument.number_attr or argument.type_list_attr
+        arguments[name] = taken if is_list else taken[0]
+    for argument in definition.input_arg:
+        for inferred in (argument.type_attr, argument.number_attr, argument.type_list_attr):
+            arguments.pop(inferred, None)
+    return list(tf.nest.flatten(function(**arguments)))

@@ -8,11 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfinspect.execute.snapshot import Snapshot
+from tfinspect.experiment.altered import run_wider
+from tfinspect.experiment.bench import Bench
+from tfinspect.experiment.changes import WIDEST, Change
 from tfinspect.graph.body import CALLS, Body, Op
-from tfinspect.graph.program import Program
 from tfinspect.private import tf_private
-from tfinspect.record import Array, Dump, Trace, as_real, is_numeric
+from tfinspect.record import Array, Dump, as_real, is_numeric
 from tfinspect.replay.recorder import Draft, Recorder
 
 _REPLAYS_MOST = 4
@@ -56,16 +57,14 @@ class Values:
 
     def __init__(
         self,
-        trace: Trace,
-        program: Program,
-        snapshot: Snapshot,
+        bench: Bench,
         kept: Callable[[Dump], Array | None],
         replay: Callable[[Collection[int]], Mapping[int, Array]],
         budget: int,
     ) -> None:
         """`replay` gives the values of the dumps with some indexes."""
-        self._trace, self._dumps = trace, trace.dumps
-        self._program, self._snapshot = program, snapshot
+        self._bench, self._trace, self._dumps = bench, bench.trace, bench.trace.dumps
+        self._program, self._snapshot = bench.executable.program, bench.snapshot
         self._kept, self._replay, self._budget = kept, replay, max(budget, _BYTES_LEAST)
         self._replayed: Mapping[int, Array] = {}
         self._replays = 0
@@ -97,6 +96,26 @@ class Values:
         if not is_numeric(picked):
             raise LostError
         return Spot(dump, element, float(as_real(picked)))
+
+    def true_result(self, spot: Spot) -> float | None:
+        """The element as its op gives it in 64 bits, for the operands that the op really had."""
+        op = self.op(spot.dump)
+        if op is None or tf_private.op_def(op.type).is_stateful:
+            return None
+        operands = [tf.constant(self.array(read)) for read in self.inputs(spot.dump)]
+        if len(operands) != len(op.inputs):
+            return None
+        try:
+            result = tf_private.view(run_wider(op, operands, WIDEST)[spot.dump.output_slot])
+        except tf.errors.OpError:
+            return None
+        return _element(result, spot)
+
+    def after(self, spot: Spot, change: Change) -> float | None:
+        """The element when the step up to it runs with a change. `None` if that is not known."""
+        if self._bench.is_long:
+            return None
+        return _element(self._bench.run(change).value_of(spot.dump), spot)
 
     def array(self, dump: Dump) -> Array:
         if (array := self.at_hand(dump)) is not None:
@@ -151,3 +170,9 @@ class Values:
 
         add(self._program.top, "")
         return found
+
+
+def _element(array: Array | None, spot: Spot) -> float | None:
+    if array is None or array.shape != spot.dump.shape:
+        return None
+    return float(as_real(np.asarray(array[spot.element])))

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfinspect.causes import recompute
 from tfinspect.causes.rules import Lead, hop_back
 from tfinspect.causes.terms import Term, terms_of
 from tfinspect.causes.values import LostError, Spot, Values
+from tfinspect.experiment.changes import Wider
 from tfinspect.record import Dump, Ending, as_real
 from tfinspect.record.ops import Accepts, facts_of
 
@@ -20,6 +20,7 @@ _COMMON = 0.25
 """If this share of an operand is unfit, the formula is at fault and not some samples."""
 _MARKER_LEAST = 1e19
 """No measurement is this large, not even a time in nanoseconds."""
+_LAST_DIGITS = 1e-5
 _SUMS = ("sum", "difference")
 
 
@@ -74,9 +75,9 @@ def _rounded_out(way: Way, accepts: Accepts, values: Values) -> Way | None:
     """In wider precision the operand is in range, or a thousand times nearer to it."""
     if way.ending == "wraparound" or not _may_be_rounding(way, accepts):
         return None
-    exact = recompute.exactly(way.leads[0].spot, values)
+    exact = values.after(way.leads[0].spot, Wider("float64"))
     if exact is None or not accepts.excess(exact) <= accepts.excess(way.leads[0].spot.value) / 1e3:
-        return None
+        return _rounded_earlier(way, values)
     for place, (lead, earlier) in enumerate(itertools.pairwise(way.leads)):
         narrows = lead.spot.dump.op_type == "Cast" and "float" in lead.spot.dump.dtype
         if (
@@ -92,6 +93,16 @@ def _rounded_out(way: Way, accepts: Accepts, values: Values) -> Way | None:
     sizes = [abs(lead.spot.value) for lead in way.leads]
     shrinking = (at for at in sums if at + 1 < len(sizes) and sizes[at + 1] > 10 * sizes[at])
     return way.ended_at(next(shrinking, sums[0]), "cancellation", exact)
+
+
+def _rounded_earlier(way: Way, values: Values) -> Way | None:
+    """Terms cancel down to their last digits, which were rounded before this step began."""
+    for place in way.places_of("difference")[:1]:
+        spot = way.leads[place].spot
+        largest = max((abs(term.value) for term in _terms_if_known(spot, values)), default=0)
+        if "float" in spot.dump.dtype and abs(spot.value) < _LAST_DIGITS * largest:
+            return way.ended_at(place, "cancellation")
+    return None
 
 
 def _may_be_rounding(way: Way, accepts: Accepts) -> bool:
@@ -162,8 +173,8 @@ def _cancelled(way: Way, values: Values) -> Way | None:
     place = turns[0]
     spot = way.leads[place].spot
     row = values.array(spot.dump)[spot.element[:-1]]
-    if (row.size == 1 or row.any()) and (exact := recompute.exactly(spot, values)):
-        return way.ended_at(place, "cancellation", exact)
+    if (row.size == 1 or row.any()) and (exact := values.after(spot, Wider("float64"))):
+        return way.ended_at(place, "cancellation", None if place else exact)
     if way.ending == "batch" and way.leads[place + 1].unfit == "equal":
         is_ragged = "/part_" in way.source.dump.node_name and "int" in way.source.dump.dtype
         return way._replace(ending="no_members" if is_ragged else "equal")
@@ -221,10 +232,20 @@ def _described(way: Way, values: Values) -> Way:
     exact = way.exact
     if exact is None and ending in ("underflow", "wraparound", "saturation", "guard"):
         with contextlib.suppress(LostError):
-            exact = recompute.exactly(way.source, values, ops=1)
+            exact = values.true_result(way.source)
     if ending in ("underflow", "cancellation", "rounding") and values.is_fixed(dump):
         ending = "constant"
-    return Way(way.leads, ending, tuple(term.value for term in terms), exact)
+    return Way(way.leads, ending, _operands(way.source, terms, ending, values), exact)
+
+
+def _operands(source: Spot, terms: list[Term], ending: Ending, values: Values) -> tuple[float, ...]:
+    """The numbers that went into the source. For a softmax, its own logit and its row's largest."""
+    if terms and facts_of(source.dump.op_type).flow == "last_axis":
+        row = as_real(values.array(values.inputs(source.dump)[0]))[source.element[:-1]]
+        return float(row[source.element[-1]]), float(row.max())
+    if ending == "clamped":  # The value that was clamped comes before the limit.
+        terms = sorted(terms, key=lambda term: term.fixed)
+    return tuple(term.value for term in terms)
 
 
 def _is_usual(spot: Spot, values: Values) -> bool:

@@ -1,15 +1,22 @@
-"""Settle a fault's cause, from its trail and from what else the run has seen."""
+"""The cause, the Why and the Fix of an error. Each is stated only if an experiment bore it out."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
-from tfinspect.diagnose import fixes, why
+from tfinspect.diagnose import divergence, why, words
 from tfinspect.diagnose.case import Case
-from tfinspect.diagnose.origin import Blame
-from tfinspect.record import Birth, Cause, Dump, Hop, IndexFault, Trace, Trail, Writer
+from tfinspect.record import Cause, Check, Dump, Writer
 from tfinspect.record.ops import facts_of
 
-_DROPPING = frozenset({"MulNoNan", "DivNoNan", "Xlogy", "Xdivy"})
+_UNSATURATED = {
+    "Exp": "use expm1(x) in place of exp(x) - 1",
+    "Elu": "use softplus(x) in place of elu(x) + 1, and work with its log where it gets small",
+    "Erf": "use erfc(x) in place of 1 - erf(x)",
+    "Tanh": (
+        "work from what goes into the tanh: 1 - tanh(x) is 2 * sigmoid(-2 * x), and 1 + tanh(x) "
+        "is 2 * sigmoid(2 * x), so their logs follow from log_sigmoid"
+    ),
+}
+"""By the op whose result is rounded to its limit."""
 
 
 class Account(NamedTuple):
@@ -20,117 +27,114 @@ class Account(NamedTuple):
     fix: str
     trail: tuple[Dump, ...] = ()
     elements: tuple[tuple[int, ...], ...] = ()
+    checks: tuple[Check, ...] = ()
 
 
-def of_birth(trace: Trace, birth: Birth, blame: Blame) -> Account:
-    case = Case(trace, _of_masked_row(trace, blame) or _trail_of(trace, birth), birth)
-    if (dropper := _dropper(trace, blame)) is not None:
-        return _account(case, "slope", why.dropped(case, dropper), fixes.dropped(case, dropper))
-    return _by_trail(case)
-
-
-def of_index(trace: Trace, fault: IndexFault) -> Account:
-    return _by_trail(Case(trace, _trail_of(trace, fault), fault))
-
-
-def of_writer(writer: Writer) -> Account:
-    return Account("callback", f"{why.written(writer)}.", f"{fixes.written(writer)}.")
-
-
-def _by_trail(case: Case) -> Account:
-    if (writer := _writer_of_source(case)) is not None:
-        return _account(case, "callback", why.written(writer, case), fixes.written(writer, case))
-    if case.trail.ending == "variable" and case.source.phase == "metric":
-        case = Case(case.trace, replace(case.trail, ending="lost", cause=None), case.fault)
-    return _account(case, case.trail.cause, why.of(case), fixes.of(case))
-
-
-def _account(case: Case, cause: Cause | None, reason: str, fix: str) -> Account:
-    elements = tuple(hop.element for hop in case.trail.hops)
-    return Account(cause, reason and f"{reason}.", f"{fix}.", case.dumps, elements)
-
-
-def _trail_of(trace: Trace, fault: Birth | IndexFault) -> Trail:
-    """A run of an earlier release has none, and an edited file may have one that leads nowhere."""
-    trail = fault.trail
-    if trail and trail.hops and all(0 <= hop.dump < len(trace.dumps) for hop in trail.hops):
-        return trail
-    if isinstance(fault, Birth) and fault.source == "input":
-        return Trail((Hop(fault.dump, fault.element, fault.result),), "batch", "data")
-    element = fault.element if isinstance(fault, Birth) else ()
-    return Trail((Hop(fault.dump, element, 0.0),), "lost")
-
-
-def _of_masked_row(trace: Trace, blame: Blame) -> Trail | None:
-    """A mask's -inf is not at fault if it fails only where there is nothing left to attend to."""
-    birth = trace.births[blame.birth]
-    is_log_of_mask = trace.dumps[birth.dump].op_type == "Log" and birth.operands == (0,)
-    if blame.became_nan is None or not (birth.source == "constant" or is_log_of_mask):
-        return None
-    trail = _trail_of(trace, trace.births[blame.became_nan])
-    hops = tuple(hop for hop in trail.hops if hop.dump <= birth.dump)
-    if trail.ending == "all_masked" and hops and hops[-1].dump == birth.dump:
-        return replace(trail, hops=hops)
-    return None
-
-
-def _writer_of_source(case: Case) -> Writer | None:
-    """What wrote the variable at the source, unless training may have changed it since."""
-    source, symptom = case.source, case.source.step.symptom
-    if case.trail.ending not in ("variable", "counter") or symptom is None:
-        return None
-    name = source.node.variable
-    writes = (d for d in case.trace.dumps if d.node.variable == name and "Assign" in d.op_type)
-    if not source.summary.non_finite and any(writes):
-        return None
-    return next((writer for writer in symptom.writers if writer.variable == name), None)
-
-
-def _dropper(trace: Trace, blame: Blame) -> Dump | None:
-    """The op that keeps a value out of the results, if it does harm only through the gradient."""
-    born = trace.dumps[trace.births[blame.birth].dump]
-    if born.phase == "backward":  # The same op may have failed on the way forward too.
-        place = (born.node.forward_op, born.layer_path, born.node.site)
-        made = ((n, trace.dumps[birth.dump]) for n, birth in enumerate(trace.births))
-        own = {n for n, d in made if (d.op_type, d.layer_path, d.node.site) == place}
-        own = {n for n in own if trace.dumps[trace.births[n].dump].phase != "backward"}
+def account_of(case: Case) -> Account:
+    checks, cause = case.fault.checks, case.suspect
+    if cause is None or checks is None:  # A release that made no experiments saved this run.
+        reason = why.explain_cause(case)
+        reason = reason and f"{reason}."
+    elif proof := case.proof("cause"):
+        reason = f"{why.explain_cause(case)}. {outcome(case, proof)}"
     else:
-        own = {blame.birth}
-    own |= {n for n, birth in enumerate(trace.births) if not own.isdisjoint(birth.parents)}
-    if not own or born.phase == "weights" or _harms_directly(trace, blame, own):
+        cause, reason = None, f"{why.explain_doubt(case)}."
+    elements = tuple(hop.element for hop in case.trail.hops)
+    fix = tried_fixes(case) if cause else None
+    return Account(
+        cause, reason, fix or f"{_what_to_look_at(case)}.", case.dumps, elements, checks or ()
+    )
+
+
+def account_of_divergence(case: Case, began: int) -> Account:
+    step, proof = case.failing.step, case.proof("divergence")
+    reason = f"{divergence.explain_climb(step, began)}."
+    fix = tried_fixes(case) or f"{divergence.what_to_look_at(step, began)}."
+    why_line = f"{reason} {outcome(case, proof)}" if proof else reason
+    return account_of(case)._replace(cause="divergence", why=why_line, fix=fix)
+
+
+def account_of_writer(writer: Writer) -> Account:
+    """For a variable that was written after the last step, so that no step can be tried."""
+    who = writer.callback or "that code"
+    fix = f"look at how {who} computes what it writes, and then train from good weights."
+    return Account("callback", f"{why.explain_write(writer)}.", fix)
+
+
+def outcome(case: Case, check: Check) -> str:
+    """A sentence on an experiment that cured the fault."""
+    if case.is_index:
+        result = "the indices are in range"
+    elif case.failing.node.in_map:
+        result = "the map's result is finite"
+    else:
+        result = "the step is finite" if check.sound else "this fault is gone"
+    return words.sentence(f"{check.change}, {result}")
+
+
+def tried_fixes(case: Case) -> str | None:
+    fixes = [c.change for c in case.fault.checks or () if c.claim == "fix" and c.cured]
+    return f"{'. Or '.join(fixes)}." if fixes else None
+
+
+def stable_form(case: Case) -> str | None:
+    """Advice on a formula that gives in this dtype what the failing one gives in a wider one."""
+    source, failing, ending = case.source, case.failing, case.trail.ending
+    if case.trail.unfit == "huge":
+        if (
+            facts_of(failing.op_type).passes == "product"
+            and facts_of(failing.op_type).flow != "each"
+        ):
+            return "add up logs in place of multiplying"
+        is_exp = failing.op_type == "Exp"
+        return (
+            "use the stable form of the formula: logsumexp, softmax, softplus or sigmoid"
+            if is_exp
+            else None
+        )
+    if ending not in ("underflow", "saturation") or source.op_type == "Cast":
         return None
-    for dump in trace.dumps:
-        is_clean = dump.phase in ("forward", "loss") and own.isdisjoint(dump.births)
-        reads = [read for read in dump.inputs if not own.isdisjoint(read.births)]
-        if is_clean and reads and _is_meant_to_drop(dump, reads[0], born):
-            return dump
-    return None
+    is_saturated = ending == "saturation"
+    is_log = "log" in (failing.node.forward_op or failing.op_type).lower()
+    if source.op_type == "Sigmoid" and is_log:
+        stable = "log_sigmoid(-z)" if is_saturated else "log_sigmoid(z)"
+        return f"work from the logits z, with {stable} or from_logits=True"
+    if source.op_type == "Softmax" and is_log:
+        stable = "logsumexp of the other logits" if is_saturated else "log_softmax"
+        return f"work from the logits, with {stable} or from_logits=True"
+    if is_saturated:
+        return _UNSATURATED.get(source.op_type)
+    if source.dtype == "float16" and source.op_type != "Exp":
+        return None
+    if source.op_type == "Softplus":
+        return "work with the log of the softplus, which is x itself below -15"
+    if is_log:
+        how = "with logsumexp" if case.last("sum") else "by adding up logs in place of multiplying"
+        return f"stay in log space {how}"
+    if source.op_type == "Exp" and case.last("sum"):
+        return "use softmax on the exponents, or subtract their maximum first"
+    return "stay in log space, and subtract logs in place of dividing"
 
 
-def _is_meant_to_drop(dump: Dump, read: Dump, born: Dump) -> bool:
-    """A pooling or a ReLU can lose a NaN too, but by accident: the NaN is still the fault."""
-    facts = facts_of(dump.op_type)
-    if facts.passes == "bound":
-        return facts.flow == "each" and not read.summary.nan and not born.node.is_given
-    if facts.indexing and facts.flow == "move":  # As in `boolean_mask`, after some arithmetic.
-        return dump.phase == "loss" and any(d.op_type == "Where" for d in _index_sources(dump))
-    return facts.flow == "select" or dump.op_type in _DROPPING
-
-
-def _index_sources(gather: Dump) -> list[Dump]:
-    return [earlier for indices in gather.inputs[1:2] for earlier in (indices, *indices.inputs)]
-
-
-def _harms_directly(trace: Trace, blame: Blame, births: set[int]) -> bool:
-    """Whether these births reach a harm without going through the backward pass."""
-    starts = {trace.births[number].dump for number in births}
-    pending, seen = [harm.dump for harm in blame.harms if harm.dump is not None], set()
-    while pending:
-        dump = trace.dumps[pending.pop()]
-        if dump in seen or dump.phase == "backward" or births.isdisjoint(dump.births):
-            continue
-        if dump.index in starts:
-            return True
-        seen.add(dump)
-        pending.extend(dump.input_indexes)
-    return False
+def _what_to_look_at(case: Case) -> str:
+    """The Fix line where no fix has been shown to work."""
+    source = case.source
+    if case.writer is not None:
+        return f"look at how {case.writer.callback or 'that code'} computes what it writes"
+    if case.suspect == "precision" and (stable := stable_form(case)):
+        return f"look at whether you can {stable}. That was not tried"
+    if case.trail.ending == "no_alignment":
+        return "look at the labels' lengths, and at how many time steps the model gives them"
+    if "Collective" in source.op_type:
+        return "look at the runs of the other workers"
+    if "PyFunc" in source.op_type:
+        return "look at what that Python function gives for its inputs, which the inspector shows"
+    if source.op_type == "MatrixDeterminant":
+        return "look for dependent rows in the matrix. If it has none, use slogdet for its log"
+    if source.op_type in ("Cholesky", "MatrixInverse", "MatrixSolve", "LogMatrixDeterminant"):
+        return "look for repeated or dependent rows in the matrix"
+    if source.node.is_given:
+        return f"look at {case.part}"
+    if source.node.variable is not None:
+        return f"look at {words.variable(source)}"
+    return f"look at the inputs of {words.op_of(source)}{words.place_of(source)}"

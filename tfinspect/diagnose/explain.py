@@ -106,6 +106,8 @@ def _in_op(birth: Birth, dump: Dump) -> str:
     a, b = (*birth.operands, math.nan, math.nan)[:2]
     facts = facts_of(op)
     failure = next((failure for failure in facts.causes if failure.when(a, b)), None)
+    if op.startswith("CTCLoss") and birth.trail and birth.trail.unfit == "huge":
+        return "The logits{rows} lie so far apart that the label's probability is 0."
     if failure is not None and (birth.operands or facts.flow == "mix"):
         return failure.text
     if birth.parents:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from tfinspect.diagnose import causes, divergence, explain, origin, words
+from tfinspect.diagnose import causes, divergence, explain, origin, roles, words
+from tfinspect.diagnose.case import case_of
 from tfinspect.diagnose.origin import Blame, IsIgnored
 from tfinspect.record import Birth, Call, Dump, Evidence, Finding, Phase, Step, Symptom, Trace
 from tfinspect.record.ops import facts_of
@@ -35,7 +36,7 @@ def errors(step: Step, is_ignored: IsIgnored) -> list[tuple[Finding, Blame | Non
             severity="error",
             title=words.title("Index out of range", step, dump.phase),
             message=explain.stray_index(trace, fault, symptom.raised),
-            **causes.of_index(trace, fault)._asdict(),
+            **causes.account_of(case_of(trace, fault))._asdict(),
         )
         found.append((finding, None))
     found += [(_origin(step, trace, blame), blame) for blame in blames]
@@ -70,7 +71,7 @@ def notices(step: Step, is_ignored: IsIgnored) -> Iterator[Finding]:
     harmful = trace.harmful_births if did_harm else frozenset()
     unintended = (n for n in harmful if not origin.is_intended(trace, n, is_ignored))
     first_fault = min(unintended, default=len(trace.births))
-    scales_loss = any((d.node.variable or "").endswith("dynamic_scale") for d in trace.dumps)
+    scales_loss = roles.loss_scale(step) is not None
     places = set()
     # A pipeline's maps are replayed for one faulty record, and not as far as its other values go.
     last_in_map = max((dump.index for dump in trace.dumps if dump.node.in_map), default=-1)
@@ -137,15 +138,16 @@ def _unaccounted(step: Step, birth: Birth) -> Finding:
 def _origin(step: Step, trace: Trace, blame: Blame) -> Finding:
     birth = _across_replicas(trace, trace.births[blame.birth])
     dump = trace.dumps[birth.dump]
-    message, account = explain.what_happened(trace, birth), causes.of_birth(trace, birth, blame)
+    message, case = explain.what_happened(trace, birth), case_of(trace, birth, blame)
+    account = causes.account_of(case)
     if dump.iterations and birth.source != "variable":
         message += f" That is in iteration {dump.iterations[-1]} of its loop, counted from 0."
     clauses = [explain.data_clause(birth)]
-    began = None if blame.intended else divergence.onset(step, birth)
+    may_have_diverged = birth.checks is None or case.proof("divergence")
+    began = divergence.onset(step, birth) if may_have_diverged and not blame.intended else None
     if began is not None:
         birth = replace(birth, evidence=birth.evidence and Evidence(birth.evidence.samples))
-        clauses[0], (story, fix) = None, divergence.explanation(step, began)
-        account = account._replace(cause="divergence", why=f"{story}.", fix=f"{fix}.")
+        clauses[0], account = None, causes.account_of_divergence(case, began)
     if blame.became_nan is not None and began is None:
         clauses.append(explain.became_nan(trace, trace.births[blame.became_nan]))
     if blame.intended:
@@ -261,7 +263,7 @@ def written_from_outside(call: Call) -> Finding:
         severity="error",
         title=f"Non-finite weights after {call.kind}, step {last}",
         message=f"No step did harm, but the call ended with the {names} non-finite.",
-        **causes.of_writer(first)._asdict(),
+        **causes.account_of_writer(first)._asdict(),
         model=call.model,
         call=call.kind,
         step=last,

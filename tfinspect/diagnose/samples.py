@@ -43,7 +43,12 @@ def _with_tallies(finding: Finding, tallies: Sequence[Tally]) -> Finding:
     call = finding.recorded.owner
     rows = call.scan.rows if call.scan else 0
     found = {(one.sample, one.source): one for tally in tallies for one in tally.samples}
-    bad = sorted(found.values(), key=lambda one: one.sample or 0)
+    # Bad weights fail with any sample, so those of the same batch have an error of their own.
+    bad = (
+        []
+        if finding.phase == "weights"
+        else sorted(found.values(), key=lambda one: one.sample or 0)
+    )
     numbers = tuple(one.sample for one in bad if one.sample is not None)
     sources = tuple(one.source for one in bad if one.source is not None)
     columns = tuple(dict.fromkeys(column for one in bad for column in one.columns))

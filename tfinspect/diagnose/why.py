@@ -1,4 +1,4 @@
-"""The "Why" line: where the operand at fault came from."""
+"""The "Why" line: in words, where the operand at fault came from."""
 
 import math
 from collections.abc import Callable
@@ -12,43 +12,53 @@ from tfinspect.record.ops import facts_of
 _CLIPS = ("Minimum", "Maximum", "ClipByValue")
 
 
-def of(case: Case) -> str:
-    trail = case.trail
-    if case.failing.op_type.startswith("CTCLoss"):
-        return "the label is too long for the number of time steps that the model gives it"
+def explain_cause(case: Case) -> str:
+    """The story of the cause that the trail suggests, without a full stop."""
+    if case.dropper is not None:
+        return _dropped(case.dropper)
+    if case.writer is not None:
+        return explain_write(case.writer, case)
+    trail, failing = case.trail, case.failing
     if trail.cause == "slope":
-        story = "the op's value is sound, but its slope is not"
-        if trail.ending == "lost":
-            return story
-        return f"{story}. Further back, {_ENDINGS[trail.ending](case)}"
+        op = "the function" if failing.node.forward_op == "IdentityN" else failing.node.forward_op
+        return _with_source(f"{op} gives a finite value here, but its gradient is not finite", case)
     if trail.cause == "precision" and trail.unfit == "huge" and trail.ending != "wraparound":
-        story = f"the result is too large for {case.failing.dtype}"
-        if case.failing.op_type in ("Exp", "Prod", "Cumprod"):
-            story += ", though its logarithm is not"
-        else:
-            story += ", though float32 would hold it"
-        if trail.ending == "lost" or len(trail.hops) == 1:
-            return story
-        return f"{story}. Further back, {_ENDINGS[trail.ending](case)}"
+        return _with_source(f"the result is too large for {failing.dtype}", case)
     return _ENDINGS[trail.ending](case)
 
 
-def written(writer: Writer, case: Case | None = None) -> str:
+def explain_doubt(case: Case) -> str:
+    """How far the trail goes, and what was tried in vain."""
+    tried = [check.change for check in case.fault.checks or () if check.claim == "cause"]
+    story = _lost(case) if case.trail.hops[1:] else "not known"
+    if not tried:
+        return f"{story}. No experiment could test that"
+    return f"{story}. The step also fails {', and '.join(tried[:2])}"
+
+
+def explain_write(writer: Writer, case: Case | None = None) -> str:
     by = f"the callback {writer.callback}" if writer.callback else "code outside the steps"
     site = f" ({writer.site})" if writer.site else ""
     value = number(case.value) if case else "that value"
     return f'{by}{site} wrote {value} to "{writer.variable}" between steps'
 
 
-def dropped(case: Case, dropper: Dump) -> str:
+def _with_source(story: str, case: Case) -> str:
+    """Go on to where the operand came from, if changing that cured the step too."""
+    is_borne_out = case.fault.checks is None or case.proof("source")
+    if case.trail.ending == "lost" or not case.trail.hops[1:] or not is_borne_out:
+        return story
+    return f"{story}. Further back, {_ENDINGS[case.trail.ending](case)}"
+
+
+def _dropped(dropper: Dump) -> str:
     facts = facts_of(dropper.op_type)
     op, rest = "selection" if facts.indexing else dropper.op_type, "what"
     if facts.flow == "select":
         op, rest = "where", "a branch that"
     return (
         f"the {op}{place_of(dropper)} keeps this value out of the result, but not out of the "
-        f"gradient: {rest} is not picked gets a gradient of 0, and 0 times a non-finite slope "
-        "is NaN"
+        f"gradient: {rest} is not picked gets a gradient of 0, and 0 times NaN or infinity is NaN"
     )
 
 
@@ -61,22 +71,28 @@ def _named(dump: Dump) -> str:
 
 
 def _subject(case: Case) -> str:
-    """`the 0 is`, or `the -3 goes back to`, before the name of a source."""
+    """`Log gets 0, which is`, or `..., which goes back to`, before the name of a source."""
     if not case.trail.hops[1:]:
         return "it is"
-    return f"the {number(case.operand)} {'is' if case.is_unchanged else 'goes back to'}"
+    return f"{_gets(case)}, which {'is' if case.is_unchanged else 'goes back to'}"
+
+
+def _gets(case: Case) -> str:
+    noun = f"the {words.index_noun(case.failing)} " if case.is_index else ""
+    op = "the loss" if noun == "the label " else op_of(case.failing)
+    return f"{op} gets {noun}{number(case.operand)}"
 
 
 def _batch(case: Case) -> str:
     if not case.trail.hops[1:]:
         return "the value is in the batch as the model received it, so no op of the step made it"
     if case.is_unchanged:
-        return f"the {number(case.value)} comes unchanged from {case.part}"
+        return f"{_gets(case)}, which comes unchanged from {case.part}"
     return f"{_subject(case)} {number(case.value)} in {case.part}"
 
 
 def _unscaled(case: Case) -> str:
-    return f"{_batch(case)}, which is not scaled: most rows of the batch have values of that size"
+    return f"{_batch(case)}. That is not scaled: most rows of the batch have values of that size"
 
 
 def _equal(case: Case) -> str:
@@ -97,7 +113,7 @@ def _no_count(case: Case) -> str:
 
 def _no_elements(case: Case) -> str:
     if case.source.node.is_given:
-        return f"the batch is empty: {case.part} has the shape {list(case.source.shape)}"
+        return f"{case.part} is empty: it has the shape {list(case.source.shape)}"
     if case.source.summary.size:
         return f"{_named(case.source)} is taken over an empty tensor"
     return f"the selection{place_of(case.source)} is empty: no element met its condition"
@@ -123,7 +139,7 @@ def _size(case: Case) -> str:
 def _variable(case: Case) -> str:
     name = words.variable(case.source)
     if case.trail.hops[1:]:
-        holds = "" if case.is_unchanged else f", which holds {number(case.value)}"
+        holds = "" if case.is_unchanged else f", at {number(case.value)}"
         return f"{_subject(case)} {name}{holds}"
     if case.source.step.number == 0:
         return f"{name} was loaded or initialised that way, or an earlier fit left it so"
@@ -132,14 +148,20 @@ def _variable(case: Case) -> str:
 
 def _growth(case: Case) -> str:
     count = sum(facts_of(dump.op_type).passes == "weighted" for dump in case.dumps)
-    return f"{count} products with weights magnify it in turn, from {_named(case.source)} on"
+    story = f"{count} products with weights magnify it in turn, from {_named(case.source)} on"
+    return f"{story}, with no bounded activation between them" if is_unbounded(case) else story
+
+
+def is_unbounded(case: Case) -> bool:
+    """Whether no op on the trail, such as a tanh, keeps its values within limits."""
+    return all(facts_of(dump.op_type).passes not in ("squash", "positive") for dump in case.dumps)
 
 
 def _counter(case: Case) -> str:
     name = case.source.node.variable
     story = f'{_subject(case)} the step count "{name}"'
     if not case.is_unchanged:
-        story += f", which is {number(case.value)}"
+        story += f", at {number(case.value)}"
     if case.value and case.trail.operands:
         return f"{story}, in a formula with the constant {number(case.trail.operands[0])}"
     return story
@@ -157,7 +179,7 @@ def _constant(case: Case) -> str:
         element = list(case.trail.hops[0].element)
         story = f"{_subject(case)} element {element} of a constant array{where}"
     elif case.is_unchanged:
-        story = f"the {number(value)} is a constant of the program{where}"
+        story = f"{_subject(case)} a constant of the program{where}"
     if source.dtype == "float16" and math.isinf(value):
         return f"{story}. In float16, so is any number beyond 65504, such as 1e9"
     if source.dtype == "float16" and value == 0:
@@ -185,8 +207,9 @@ def _guard(case: Case) -> str:
 def _underflow(case: Case) -> str:
     source, exact, operands = case.source, case.trail.exact, case.trail.operands
     story = f"{_named(source)} underflows"
-    if source.op_type == "Softmax" and operands:
-        story += f" for a logit {number(max(operands) - min(operands))} below the largest"
+    if source.op_type == "Softmax":
+        if len(operands) == 2 and case.fault.checks is not None:  # Earlier releases saved others.
+            story += f" for a logit {number(operands[1] - operands[0])} below the largest"
     elif operands:
         story += f" on {words.listed('', [number(operand) for operand in operands])}"
     true = f"its true value, {number(exact)}," if exact else "its true value is not 0, but it"
@@ -247,7 +270,7 @@ def _unbounded(case: Case) -> str:
 def _clamped(case: Case) -> str:
     source, operands = case.source, case.trail.operands
     if is_linear(source):
-        return f"the 0 is the result of a test on the output of {_named(source)}"
+        return f"{_gets(case)}, which a test on the output of {_named(source)} decides"
     given = f" for {number(operands[0])}" if operands else ""
     return f"{_named(source)} gives exactly {number(case.value)}{given}, as it is designed to"
 
@@ -264,9 +287,17 @@ def _lost(case: Case) -> str:
     if not case.trail.hops[1:]:
         return "not known: the trail ends at this op" if case.fault.trail else ""
     return (
-        f"not known: the {number(case.operand)} could be followed back only as far as "
-        f"{number(case.value)} in the output of {_named(case.source)}"
+        f"not known: {_gets(case)}, which could be followed back only as far as "
+        f"{number(case.value)} in {_tensor(case)}"
     )
+
+
+def _tensor(case: Case) -> str:
+    source = case.source
+    if source.node.is_given:
+        return case.part
+    is_variable = source.node.variable is not None and not source.input_indexes
+    return words.variable(source) if is_variable else f"the output of {_named(source)}"
 
 
 _ENDINGS: dict[Ending, Callable[[Case], str]] = {
@@ -278,6 +309,7 @@ _ENDINGS: dict[Ending, Callable[[Case], str]] = {
     "no_elements": _no_elements,
     "no_members": _no_members,
     "all_masked": _all_masked,
+    "no_alignment": lambda case: "the label is too long for the time steps that the model gives it",
     "size": _size,
     "variable": _variable,
     "growth": _growth,

@@ -15,6 +15,7 @@ from tfinspect.graph.variants import Tap
 from tfinspect.private.tf_private import Tensor
 from tfinspect.record import Harm
 from tfinspect.replay import kernels, step
+from tfinspect.replay.interpreter import Interpreter
 from tfinspect.replay.recorder import Recorder
 from tfinspect.replay.value import Slot
 
@@ -70,8 +71,23 @@ class Executable:
         """Run the whole step again, at full speed, on copies of the variables."""
         raise NotImplementedError
 
+    def stand_in(self, snapshot: Snapshot, position: int) -> Tensor:
+        """One input of a rerun. No handle that it gives is the user's."""
+        given = snapshot.inputs[position]
+        if isinstance(given, str):
+            value = snapshot.variables[given]
+            is_metric = self.uses[position].role == "metric"
+            return kernels.new_variable(step.cleared(value) if is_metric else value)
+        if position in self._tables:
+            return self._tables[position].copy()
+        return kernels.new_variable(tf.constant(False)) if given is None else given
+
     def replay(
-        self, snapshot: Snapshot, known: dict[Hashable, Tensor], recorder: Recorder
+        self,
+        snapshot: Snapshot,
+        known: dict[Hashable, Tensor],
+        recorder: Recorder,
+        interpreter: step.InterpreterClass = Interpreter,
     ) -> list[Harm]:
         """Run the step op by op, into `recorder`. `known` has values to use as they are."""
 
@@ -83,7 +99,9 @@ class Executable:
 
         arguments = [argument(*pair) for pair in enumerate(snapshot.inputs)]
         results = self.outline.results
-        return step.replay(self.program, arguments, snapshot.feeds, results, known, recorder)
+        return step.replay(
+            self.program, arguments, snapshot.feeds, results, known, recorder, interpreter
+        )
 
 
 def uses_of(

@@ -19,8 +19,9 @@ from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Concrete, Tensor
 from tfinspect.record import Harm
 from tfinspect.replay import kernels
+from tfinspect.replay.interpreter import Interpreter
 from tfinspect.replay.recorder import Recorder
-from tfinspect.replay.step import Feed, Named
+from tfinspect.replay.step import Feed, InterpreterClass, Named
 from tfinspect.replay.value import Rows
 
 RECORD = "record"
@@ -114,15 +115,19 @@ class WithMaps(Executable):
         return self._step.rerun(snapshot, taps)
 
     def replay(
-        self, snapshot: Snapshot, known: dict[Hashable, Tensor], recorder: Recorder
+        self,
+        snapshot: Snapshot,
+        known: dict[Hashable, Tensor],
+        recorder: Recorder,
+        interpreter: InterpreterClass = Interpreter,
     ) -> list[Harm]:
         maps, record, draws, result = self._before
-        maps.replay(record, dict(draws), recorder)
+        maps.replay(record, dict(draws), recorder, interpreter)
         recorder.notes[:] = [note for note in recorder.notes if "ReadFile" not in note]
         if recorder.done:
             return []
         arrival = len(recorder.births) + self._arrival
-        harms = self._step.replay(snapshot, known, recorder)
+        harms = self._step.replay(snapshot, known, recorder, interpreter)
         return (
             _joined(recorder, harms, result, arrival) if arrival < len(recorder.births) else harms
         )

@@ -8,43 +8,61 @@ import numpy as np
 import tensorflow as tf
 
 from tfinspect import guard
-from tfinspect.causes.swaps import Swaps
+from tfinspect.causes import confirm
 from tfinspect.execute import batch
 from tfinspect.execute.stages import RECORD, WithMaps
+from tfinspect.execute.variables import State
+from tfinspect.experiment.bench import Bench
 from tfinspect.monitor.window import Moment
-from tfinspect.record import Array, Birth, Dump, Evidence, Trace
+from tfinspect.record import Array, Birth, Dump, Evidence, Harm, Trace
 from tfinspect.samples import evidence, search
 from tfinspect.samples.lots import evidence_of
 from tfinspect.samples.origins import SPREAD, Origin, Origins, Unknown
 from tfinspect.samples.search import Search
 from tfinspect.samples.tables import Data
 from tfinspect.store.kept import Kept
+from tfinspect.store.shelf import Shelf
 
 _ROWS_MOST = 32
 
 
 def explained(
-    kept: Kept, moment: Moment, data: Data | None, seconds: float, room: int
+    kept: Kept, moment: Moment, data: Data | None, seconds: float, shelf: Shelf
 ) -> tuple[Kept, float]:
     """For a faulty step of an ordinary call. Also gives the seconds that its search took."""
     # Samples are checked by a rerun, and the values make way for its copy of the variables.
+    room = shelf.room_for_values()
     kept.thin_values(max(room - kept.size, room // 8))
     parts, (_, epoch, first_row, _) = moment.job.batch().parts, moment.position
     if data is None or not search.is_needed(data):
-        _add_evidence(kept, parts, data, first_row)
+        _add_evidence(kept, parts, data, first_row, shelf)
         return kept, 0.0
     # With `steps_per_epoch`, a later epoch goes on from where the last one ended.
     looking = Search(data, parts, first_row if epoch in (None, 1) else None, seconds)
-    _add_evidence(kept, parts, replace(data, finder=looking.evidence), first_row)
-    return guard.optional(partial(_into_pipeline, kept, parts, looking, room), kept), looking.spent
+    _add_evidence(kept, parts, replace(data, finder=looking.evidence), first_row, shelf)
+    return guard.optional(partial(_into_pipeline, kept, parts, looking, shelf), kept), looking.spent
 
 
-def _add_evidence(kept: Kept, parts: dict[str, Any], data: Data | None, first_row: int) -> None:
-    trace = kept.trace
-    assert trace is not None
-    swaps = Swaps(kept.executable, kept.snapshot, parts, trace)
-    attach = partial(evidence.attach, trace, parts, data, first_row, swaps)
-    kept.amend(guard.optional(attach, trace), kept.birth)
+def _add_evidence(
+    kept: Kept, parts: dict[str, Any], data: Data | None, first_row: int, shelf: Shelf
+) -> None:
+    bench = kept.bench(parts)
+    attach = partial(evidence.attach, bench.trace, parts, data, first_row, bench)
+    kept.amend(guard.optional(attach, bench.trace), kept.birth)
+    add_checks(kept, shelf)
+
+
+def add_checks(kept: Kept, shelf: Shelf) -> None:
+    """Test the causes of a step's faults, and the fixes for them."""
+
+    def earlier(number: int) -> State | None:
+        sound = shelf.newest_sound(kept.step.owner, number)
+        return None if sound is None else sound.snapshot.before_step
+
+    bench = kept.bench()
+    with shelf.examining(kept):
+        checked = guard.optional(partial(confirm.with_checks, bench, earlier), bench.trace)
+    kept.amend(checked, kept.birth)
 
 
 def arrival(trace: Trace) -> int | None:
@@ -63,7 +81,7 @@ def tensor_named(dump_name: str, parts: dict[str, Any]) -> Array | None:
     return None
 
 
-def _into_pipeline(kept: Kept, parts: dict[str, Any], looking: Search, room: int) -> Kept:
+def _into_pipeline(kept: Kept, parts: dict[str, Any], looking: Search, shelf: Shelf) -> Kept:
     trace = kept.trace
     assert trace is not None
     if (number := arrival(trace)) is None:
@@ -72,7 +90,7 @@ def _into_pipeline(kept: Kept, parts: dict[str, Any], looking: Search, room: int
     tensor = tensor_named(trace.dumps[birth.dump].node_name, parts)
     rows = (birth.rows or ())[:_ROWS_MOST]
     if tensor is None or not rows or (places := looking.places(rows)) is None:
-        return with_origin(kept, looking.doubt(), room)
+        return with_origin(kept, looking.doubt(), shelf)
     origins = Origins()
     each = [
         origins.of(lot.feeds(own), lot.is_complete, tensor[row])
@@ -87,14 +105,14 @@ def _into_pipeline(kept: Kept, parts: dict[str, Any], looking: Search, room: int
         seen = seen and replace(seen, sources=named.sources)
         own = replace(birth, rows=tuple(rows[at] for at in alike), evidence=seen)
         kept.amend(_with_birth(trace, number, own), kept.birth)
-    return with_origin(kept, each[lead], room)
+    return with_origin(kept, each[lead], shelf)
 
 
 def _with_birth(trace: Trace, number: int, birth: Birth) -> Trace:
     return replace(trace, births=(*trace.births[:number], birth, *trace.births[number + 1 :]))
 
 
-def with_origin(kept: Kept, origin: Origin | Unknown | None, room: int) -> Kept:
+def with_origin(kept: Kept, origin: Origin | Unknown | None, shelf: Shelf) -> Kept:
     """The same step, replayed from the maps in which its bad value was born, if any made it."""
     plain = kept.trace
     assert plain is not None
@@ -108,27 +126,46 @@ def with_origin(kept: Kept, origin: Origin | Unknown | None, room: int) -> Kept:
         kept.amend(_with_birth(plain, number, replace(known, evidence=doubted)), kept.birth)
         return kept
     longer = kept.run_by(WithMaps(kept.executable, origin.run, number))
-    trace = longer.find_origin(room)
+    trace = longer.find_origin(shelf.room_for_values())
     added = sum(birth.dump < origin.dump_count for birth in trace.births)
     if len(trace.births) != added + len(plain.births):
         return kept  # A fresh draw has changed what the step does.
 
     named = Evidence(seen.samples, sources=seen.sources, given=seen.given, untraced=seen.untraced)
+    swapped = tuple(check for check in known.checks or () if check.claim == "sample")
     births = [  # Bad statistics spoil every record, so they name none.
-        birth if birth.source == "variable" else replace(birth, rows=known.rows, evidence=named)
+        birth
+        if birth.source == "variable"
+        else replace(
+            birth, rows=known.rows, evidence=named, checks=swapped if birth.trail else None
+        )
         for birth in trace.births[:added]
     ]
     births += [
-        replace(birth, rows=old.rows, evidence=old.evidence)
+        replace(birth, rows=old.rows, evidence=old.evidence, checks=old.checks)
         for birth, old in zip(trace.births[added:], plain.births, strict=True)
     ]
     strays = zip(trace.index_faults[::-1], plain.index_faults[::-1], strict=False)
-    faults = tuple(replace(fault, evidence=old.evidence) for fault, old in strays)[::-1]
+    faults = tuple(
+        replace(fault, evidence=old.evidence, checks=old.checks) for fault, old in strays
+    )[::-1]
     dumps = (*map(_as_input, trace.dumps[: origin.dump_count]), *trace.dumps[origin.dump_count :])
     notes = (*trace.notes, origin.note) if origin.note else trace.notes
     joined = replace(trace, dumps=dumps, births=tuple(births), index_faults=faults, notes=notes)
     longer.amend(joined, kept.birth)
+    with shelf.examining(longer):
+        checked = guard.optional(partial(_with_checks_in_maps, joined, origin, added), joined)
+    longer.amend(checked, kept.birth)
     return longer
+
+
+def _with_checks_in_maps(joined: Trace, origin: Origin, birth_count: int) -> Trace:
+    """The experiments on what was born in the maps run on the maps alone."""
+    maps, record, draws, result = origin.run
+    harm = Harm("output", "", joined.dumps[result].summary.nan > 0, result)
+    own = Trace(joined.dumps[: origin.dump_count], joined.births[:birth_count], (harm,))
+    checked = confirm.with_checks(Bench(maps, record, trace=own, known=draws), lambda number: None)
+    return replace(joined, births=(*checked.births, *joined.births[birth_count:]))
 
 
 def _as_input(dump: Dump) -> Dump:

@@ -298,9 +298,9 @@ class Recording:
         return trusting if trace.reproduces(symptom) and _is_all_from_batch(trace) else kept
 
     def _explained(self, call: Call, kept: Kept, moment: Moment, data: Data | None) -> Kept:
-        progress, room = self._progress[call], self.store.shelf.room_for_values()
+        progress, shelf = self._progress[call], self.store.shelf
         allowed = max(SEARCH_SECONDS, SEARCH_FRACTION * (time.time() - (call.began or time.time())))
-        kept, seconds = explain.explained(kept, moment, data, allowed - progress.searched, room)
+        kept, seconds = explain.explained(kept, moment, data, allowed - progress.searched, shelf)
         progress.searched += seconds
         return kept
 

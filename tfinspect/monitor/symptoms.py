@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfinspect.execute import batch, missing
+from tfinspect.execute import batch, missing, symptoms
 from tfinspect.execute.executable import Tapped
 from tfinspect.execute.job import Job
 from tfinspect.execute.variables import is_finite
 from tfinspect.monitor.window import Ran, Sign
 from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Tensor
-from tfinspect.record import Harm, Symptom, as_real
+from tfinspect.record import as_real
 
 
 class Reading(NamedTuple):
@@ -68,20 +68,18 @@ def read(
 
 def sign_in(job: Job, outputs: Sequence[Tensor], tapped: Tapped | None = None) -> Sign | None:
     """What a rerun's results, taps and batch show. Its running means start clean."""
-    bad = {i: outputs[i] for i in job.executable.outline.floats if not is_finite(outputs[i])}
+    bad = symptoms.non_finite_results(job.executable, outputs)
     return _sign(job, bad, tapped or {}, missing.in_batch(job, tapped or {}))
 
 
 def _sign(job: Job, bad: Mapping[int, Tensor], tapped: Tapped, nan_in_batch: bool) -> Sign | None:
-    checks = job.executable.index_checks if tapped else ()
-    strays = tuple(check.op.name for check in checks if check.is_violated(tapped))
-    tests = [tapped[tap] for tap in tapped if tap.form == "any_nan"]
-    met_nan = tuple(i for i, test in enumerate(tests) if tf_private.view(test).any())
-    if not (bad or strays or met_nan or nan_in_batch):
+    if (symptom := symptoms.of_results(job.executable, bad, tapped, nan_in_batch)) is None:
         return None
     kinds = {i: _kinds(tensor) for i, tensor in sorted(bad.items())}
-    harms = tuple(Harm(*job.executable.outline.results[i], nan) for i, (nan, _, _) in kinds.items())
-    symptom = Symptom(harms, bool(strays), decided=bool(met_nan), nan_in_batch=nan_in_batch)
+    strays, met_nan = (
+        symptoms.bad_indices(job.executable, tapped),
+        symptoms.decisions_on_nan(tapped),
+    )
     no_weight = nan_in_batch and missing.has_no_weight(job)
     return Sign(symptom, (tuple(kinds.items()), strays, met_nan, dirty_inputs(job), no_weight))
 

@@ -138,6 +138,11 @@ def variables_of(model: Any) -> list[Any]:
     return [*(model.variables if model.built else ()), *optimizer_variables(model)]
 
 
+def layers_of(model: Any) -> list[Any]:
+    """The model and every layer in it, however deep."""
+    return list(model._flatten_layers())
+
+
 def optimizer_variables(model: Any) -> list[Any]:
     """Keras 2 does not list the learning rate or the loss scale among them."""
     optimizer: Any = getattr(model, "optimizer", None)

@@ -8,7 +8,7 @@ from tfinspect.record.pattern import Pattern, PatternName
 from tfinspect.record.step import NotKeptError, Source, Start, Step, Symptom
 from tfinspect.record.summary import Array, Summary, as_real, is_numeric, summarise
 from tfinspect.record.trace import Birth, Evidence, Harm, IndexFault, Role, Trace
-from tfinspect.record.trail import Cause, Ending, Hop, Trail, Unfit
+from tfinspect.record.trail import Cause, Check, Ending, Hop, Trail, Unfit
 
 __all__ = [
     "Array",
@@ -16,6 +16,7 @@ __all__ = [
     "Call",
     "CallKind",
     "Cause",
+    "Check",
     "Dump",
     "Ending",
     "Evidence",

@@ -10,7 +10,7 @@ from tfinspect.record.node import Phase, Site, layer_name
 from tfinspect.record.ops import spoken
 from tfinspect.record.scan import BadSample
 from tfinspect.record.step import Step
-from tfinspect.record.trail import Cause
+from tfinspect.record.trail import Cause, Check
 
 Severity = Literal["error", "warning", "notice"]
 
@@ -53,6 +53,8 @@ class Finding:
     """The dumps that the operand passed through, in order of execution, ending with `dump`."""
     elements: tuple[tuple[int, ...], ...] = field(default=(), repr=False, compare=False)
     """For each dump of the trail, the index of the unfit element in it."""
+    checks: tuple[Check, ...] = field(default=(), repr=False, compare=False)
+    """The experiments behind its samples, its cause and its fix, also those that cured nothing."""
     carriers: frozenset[int] = field(default=frozenset(), repr=False, compare=False)
     """The indexes of the dumps that carried the value from `dump` to the harm."""
     diverged_at: int | None = None

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 from tfinspect.record.dump import Dump
 from tfinspect.record.ops import facts_of
-from tfinspect.record.trail import Trail
+from tfinspect.record.trail import Check, Trail
 
 if TYPE_CHECKING:
     from tfinspect.record.step import Symptom
@@ -94,6 +94,8 @@ class Birth:
     dropped: int = 0
     """How many more elements were born here, and did no harm. The other fields leave them out."""
     trail: Trail | None = None
+    checks: tuple[Check, ...] | None = None
+    """The experiments on it. `None` if it has no trail, or was saved by a release without any."""
 
     @property
     def nan(self) -> bool:
@@ -115,6 +117,7 @@ class IndexFault:
     of_segments: bool = False
     """Whether the indices are segment ids, for an op that takes both kinds."""
     trail: Trail | None = None
+    checks: tuple[Check, ...] | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,4 +1,4 @@
-"""Where the operand at fault came from."""
+"""Where the operand at fault came from, and the experiments that tested it."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -37,6 +37,7 @@ Ending = Literal[
     "no_elements",  # An empty tensor.
     "no_members",  # An empty segment.
     "all_masked",
+    "no_alignment",  # A label that is too long for the time steps of a CTC loss.
     "size",  # The size of a tensor, such as a batch of one row.
     "variable",
     "growth",  # One weight after another magnified it.
@@ -80,3 +81,26 @@ class Trail:
     """What went into the source. For a counter, the constant that it is measured against."""
     exact: float | None = None
     """What wider precision gives for the source, where that was computed."""
+
+
+Claim = Literal[
+    "sample",  # These rows of the batch are at fault.
+    "cause",
+    "source",  # Behind a slope or an overflow, the trail's source is at fault as well.
+    "divergence",
+    "fix",
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    """One experiment on a faulty step: what was changed, and what came of it."""
+
+    claim: Claim
+    """What it was meant to show."""
+    change: str
+    """In words: `in float64`, `with 1 in its place`. For a fix, the advice itself."""
+    cured: bool
+    """Whether the fault was gone."""
+    sound: bool = False
+    """Whether the step had no other fault either."""

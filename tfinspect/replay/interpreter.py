@@ -68,7 +68,7 @@ class Interpreter:
             return
         inputs = [values[ref] for ref in op.inputs]
         try:
-            values.update(zip(op.outputs, self._run_plain(op, frame, inputs), strict=True))
+            values.update(zip(op.outputs, self.run_plain(op, frame, inputs), strict=True))
         except tf.errors.OpError:
             return
 
@@ -102,7 +102,7 @@ class Interpreter:
         try:
             if any(value.slot for value in inputs):
                 return self._run_on_variables(op, frame, inputs)
-            return self._run_plain(op, frame, inputs)
+            return self.run_plain(op, frame, inputs)
         except tf.errors.OpError as error:
             reason = error.message.splitlines()[0].rpartition("}} ")[2]
             if op.type.startswith("CheckNumerics"):
@@ -142,7 +142,7 @@ class Interpreter:
             while recorder.crowded and len(recent) > ITERATIONS_KEPT:
                 recorder.skip_iteration(*recent.popleft(), name)
 
-    def _run_plain(self, op: Op, frame: Frame, inputs: list[Value]) -> list[Value]:
+    def run_plain(self, op: Op, frame: Frame, inputs: list[Value]) -> list[Value]:
         if op.type == "Const":
             return self.observer.outputs(op, frame, inputs, [self._constant(op)])
         tensors = [value.tensor for value in inputs]
@@ -152,7 +152,7 @@ class Interpreter:
             logits = self._logits.pop(frame.body.makers[op.inputs[0]])
             results = [kernels.run_as("LogSoftmax", [logits])]
         else:
-            results = self._run_kernel(op, frame, inputs, tensors)
+            results = self.run_kernel(op, frame, inputs, tensors)
         if self._known:
             taps = (Tap(frame.path, ref) for ref in op.outputs)
             results = [self._known.get(tap, own) for tap, own in zip(taps, results, strict=True)]
@@ -166,7 +166,7 @@ class Interpreter:
             self._constants[key] = kernels.constant(op)
         return self._constants[key]
 
-    def _run_kernel(
+    def run_kernel(
         self, op: Op, frame: Frame, inputs: Sequence[Value], tensors: Sequence[Tensor]
     ) -> list[Tensor]:
         facts = facts_of(op.type)
@@ -201,7 +201,7 @@ class Interpreter:
             written = [kernels.run_as(_UPDATES[op.type], [value.tensor for value in operands])]
         else:
             tensors = [kernels.new_variable(v.slot.tensor) if v.slot else v.tensor for v in inputs]
-            results = self._run_kernel(op, frame, operands, tensors)
+            results = self.run_kernel(op, frame, operands, tensors)
             handles = [tensor for tensor, v in zip(tensors, inputs, strict=True) if v.slot]
             written = [
                 kernels.read(handle, slot.tensor.dtype.as_datatype_enum)

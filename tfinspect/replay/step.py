@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -38,6 +38,8 @@ class Feed(NamedTuple):
     """Its place in the flattened batch, if it is dense."""
 
 
+InterpreterClass = Callable[[Program, dict[Hashable, Tensor], Recorder], Interpreter]
+"""`Interpreter`, or a subclass that makes an experiment's changes."""
 Argument = Tensor | Slot | Table | None
 """One input of a step: a value, a variable's value, a lookup table, or another resource."""
 
@@ -49,9 +51,10 @@ def replay(
     results: Sequence[Named],
     known: dict[Hashable, Tensor],
     recorder: Recorder,
+    interpreter_class: InterpreterClass = Interpreter,
 ) -> list[Harm]:
     """Fill `recorder` with the step's dumps, and give the harm that the step did."""
-    interpreter = Interpreter(program, known, recorder)
+    interpreter = interpreter_class(program, known, recorder)
     observer, slots, layouts = interpreter.observer, [], _layouts(feeds, arguments)
 
     def value_of(position: int, argument: Argument) -> Value:

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from tfinspect.causes.swaps import Swaps
 from tfinspect.execute import batch
-from tfinspect.record import Array, Birth, Evidence, IndexFault, Trace, Trail, is_numeric
+from tfinspect.experiment.bench import Bench
+from tfinspect.experiment.changes import Cells
+from tfinspect.experiment.swaps import Swaps
+from tfinspect.record import Array, Birth, Check, Evidence, IndexFault, Trace, Trail, is_numeric
 from tfinspect.samples.tables import CHUNK_CELLS, Data, Samples, Table, table_of
 
 Fault = TypeVar("Fault", Birth, IndexFault)
@@ -34,22 +36,25 @@ def attach(
     parts: dict[str, Any],
     data: Data | None,
     first_row: int,
-    swaps: Swaps | None = None,
+    bench: Bench | None = None,
 ) -> Trace:
     """The same trace, with evidence on whatever did harm.
 
-    Rows are blamed only if `swaps` bears that out. Without it, the caller has tried them itself.
+    Rows are blamed only if the bench bears that out. Without one, the caller has tried them.
     """
     tables = [table_of(leaf, data) for leaf in batch.leaves(parts)]
     if data is not None and data.parts.get("sample_weight") is None and tables and tables[0]:
         tables = [_as_class_weight(table, tables[0]) for table in tables]
     samples = Samples(tables, first_row + (data.offset if data else 0))
+    swaps = Swaps(bench) if bench else None
 
     def with_evidence(fault: Fault) -> Fault:
         found, rows = _suspicion(trace, fault, tables, samples)
-        if swaps and found != Evidence() and not _is_cured(fault, found, rows, tables, swaps):
+        if swaps is None or found == Evidence():
+            return replace(fault, evidence=found)
+        if (check := _cure(fault, found, rows, tables, swaps)) is None:
             return fault
-        return replace(fault, evidence=found)
+        return replace(fault, evidence=found, checks=(check,))
 
     births, faults = list(trace.births), list(trace.index_faults)
     for number, birth in enumerate(births):
@@ -89,25 +94,31 @@ def _suspicion(
     return found, rows
 
 
-def _is_cured(
+def _cure(
     fault: Birth | IndexFault,
     found: Evidence,
     rows: Sequence[int],
     tables: Sequence[Table | None],
     swaps: Swaps,
-) -> bool:
-    """Whether the step is sound with a healthy row in the place of each of these."""
+) -> Check | None:
+    """The experiment in which healthy data in the place of these rows cured the fault."""
+    bench = swaps.bench
     if not rows:
-        return False
-    if len(rows) < swaps.size and swaps.is_sound_without(fault, rows):
-        return True
+        return None
+    if len(rows) < bench.row_count and (check := swaps.without(fault, rows)):
+        return check
     if fault.trail is None or fault.trail.cause in ("weight", "constant", "draw"):
-        return False
+        return None
     # The batch may have no healthy row to offer.
-    stand_ins = [_other_sample(tables, found)] if len(rows) >= swaps.size else []
+    stand_ins = {}
+    if len(rows) >= bench.row_count:
+        stand_ins["with another sample in its place"] = _other_sample(tables, found)
     if fault.trail.cause == "data":
-        stand_ins.append(_mended(tables, found, rows))
-    return any(swaps.is_sound_with(fault, arrays) for arrays in stand_ins if arrays)
+        stand_ins["with an ordinary value in its place"] = _mended(tables, found, rows)
+    for words, arrays in stand_ins.items():
+        if arrays and (result := bench.run(Cells(arrays))).cures(fault):
+            return Check("sample", words, cured=True, sound=result.is_sound)
+    return None
 
 
 def _other_sample(tables: Sequence[Table | None], found: Evidence) -> dict[int, Array]:
@@ -132,9 +143,7 @@ def _mended(
             cells = table.batch.reshape(len(table.batch), -1, table.width).copy()
             names = map(table.column_name, range(table.width))
             chosen = [at for at, name in enumerate(names) if name in (found.columns or [name])]
-            cells[np.ix_(rows, range(cells.shape[1]), chosen)] = (
-                0.5  # As an id or a label, that is 0.
-            )
+            cells[np.ix_(rows, range(cells.shape[1]), chosen)] = 0.5  # As an id, that is 0.
             return {leaf: cells.reshape(table.batch.shape)}
     return {}
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tfinspect.experiment.changes import take_rows
 from tfinspect.private import tf_private
 from tfinspect.record import Array, as_real, is_numeric
 
@@ -56,7 +57,9 @@ class Grid:
     def tiled(self, rows: Sequence[int], size: int) -> "Grid":
         """A batch of that size, made of these rows in turn."""
         chosen = np.resize(np.asarray(rows), size)
-        leaves = (_taken(one, chosen) if _has_rows(one, self.size) else one for one in self.leaves)
+        leaves = (
+            take_rows(one, chosen) if _has_rows(one, self.size) else one for one in self.leaves
+        )
         return self._with(leaves, size)
 
     def with_rows(self, donor: "Grid", rows: Sequence[int], at: Sequence[int] = ()) -> "Grid":
@@ -64,7 +67,7 @@ class Grid:
         chosen = np.arange(self.size)
         chosen[list(at or rows)] = np.asarray(rows, int) + self.size
         return self._with(
-            _taken(_joined(mine, theirs), chosen) if _has_rows(mine, self.size) else mine
+            take_rows(_joined(mine, theirs), chosen) if _has_rows(mine, self.size) else mine
             for mine, theirs in zip(self.leaves, donor.leaves, strict=True)
         )
 
@@ -118,6 +121,13 @@ class Grid:
             for position in np.unique(np.nonzero(np.atleast_1d(mask[row]))[-1])
         ]
 
+    def filled(self, leaf: int) -> "Grid":
+        """With an ordinary number throughout one dense tensor. As an id or a label, that is 0."""
+        leaves = list(self.leaves)
+        if is_numeric(leaves[leaf]):
+            leaves[leaf] = np.full_like(leaves[leaf], 0.5)
+        return self._with(leaves)
+
     def patched(self) -> "Grid":
         """With an ordinary number in place of each NaN and infinity."""
         leaves = list(self.leaves)
@@ -144,12 +154,3 @@ def _joined(first: Any, second: Any) -> Any:
         return tf.sparse.concat(0, [first, second])
     is_dense = isinstance(first, np.ndarray)
     return np.concatenate([first, second]) if is_dense else tf.concat([first, second], 0)
-
-
-def _taken(leaf: Any, rows: Array) -> Any:
-    if not isinstance(leaf, tf.SparseTensor):
-        return leaf[rows] if isinstance(leaf, np.ndarray) else tf.gather(leaf, rows)
-    indices = leaf.indices.numpy()
-    new_rows, entries = np.nonzero(rows[:, None] == indices[:, 0])
-    indices = np.column_stack([new_rows, indices[entries, 1:]])
-    return tf.SparseTensor(indices, tf.gather(leaf.values, entries), [len(rows), *leaf.shape[1:]])

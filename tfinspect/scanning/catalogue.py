@@ -10,19 +10,30 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from tfinspect import guard
-from tfinspect.experiment.trials import Trial, Trials
 from tfinspect.monitor import explain, symptoms
 from tfinspect.monitor.recording import Recording
 from tfinspect.monitor.repeats import birthplaces
-from tfinspect.record import Birth, Call, Evidence, Harm, IndexFault, Step, Symptom, Trace, as_real
+from tfinspect.record import (
+    Birth,
+    Call,
+    Check,
+    Evidence,
+    IndexFault,
+    Step,
+    Symptom,
+    Trace,
+    as_real,
+)
 from tfinspect.record.scan import BadSample, Scan, Tally
 from tfinspect.samples import evidence
 from tfinspect.samples.grid import Grid
 from tfinspect.samples.lots import Lot, evidence_of
 from tfinspect.samples.origins import SPREAD, Origin, Origins, Unknown
+from tfinspect.scanning.trials import Trial, Trials
 from tfinspect.store.kept import Kept
 
 Fault = TypeVar("Fault", Birth, IndexFault)
+_ISOLATED = Check("sample", "with a healthy row in its place", cured=True, sound=True)
 
 
 class Sighting(NamedTuple):
@@ -45,6 +56,8 @@ class _Verdict(NamedTuple):
     """False if only an ignored layer's infinities came out."""
     arrives_in: str | None
     """The tensor of the batch that brought the value, if one did."""
+    is_ruined: bool
+    """Whether a NaN in the weights, or in statistics from `adapt()`, did harm too."""
 
 
 @dataclass
@@ -80,10 +93,18 @@ class Catalogue:
         self._shelf.add(self._kept(trial, None, number))
 
     def is_error(self, trial: Trial) -> bool:
-        if (symptom := self._symptom(trial)) is None:
+        if (symptom := trial.outcome.symptom) is None:
             return False
         is_plain = not self._recording.options.ignore and not symptom.may_be_harmless
         return is_plain or self._verdict(trial, 0).is_error
+
+    def is_ruined(self, trial: Trial) -> bool:
+        """Whether a failed trial would fail on any batch, since the weights hold a NaN."""
+        return self._verdict(trial, 0).is_ruined
+
+    def is_harmed_by_batch(self, trial: Trial) -> bool:
+        """Whether a NaN or an infinity with which the batch arrived did harm."""
+        return self._verdict(trial, 0).arrives_in is not None
 
     def add(self, sighting: Sighting, sample: BadSample | None = None) -> None:
         verdict = self._verdict(sighting.trial, sighting.number)
@@ -123,25 +144,15 @@ class Catalogue:
 
     def _explained(self, sighting: Sighting, origin: Origin | Unknown | None) -> Kept:
         trial, number, lot, row, _ = sighting
-        kept, room = self._replayed(trial, number), self._shelf.room_for_values()
+        kept = self._replayed(trial, number)
         self._latest = None
         trace = kept.trace
         assert trace is not None
         attach = partial(evidence.attach, trace, trial.job.batch().parts, lot.given(), 0)
         named = None if row is None else evidence_of([(lot, row)])
         kept.amend(_with_row(guard.optional(attach, trace), row, named), birthplaces(trace))
-        return guard.optional(partial(explain.with_origin, kept, origin, room), kept)
-
-    def _symptom(self, trial: Trial) -> Symptom | None:
-        if trial.error is not None:
-            return Symptom(raised=True)
-        sign = symptoms.sign_in(trial.job, trial.outputs, trial.tapped)
-        if not (sign or trial.ruined):
-            return None
-        symptom = sign.symptom if sign else Symptom()
-        uses = {path: self._trials.variables[path].use for path in trial.ruined}
-        ruins = [Harm(u.role, p, trial.ruined[p], None, u.is_buffer) for p, u in uses.items()]
-        return replace(symptom, harms=(*symptom.harms, *ruins))
+        explain.add_checks(kept, self._shelf)
+        return guard.optional(partial(explain.with_origin, kept, origin, self._shelf), kept)
 
     def _verdict(self, trial: Trial, number: int) -> _Verdict:
         looks = self._looks(trial)
@@ -150,14 +161,17 @@ class Catalogue:
         kept = self._replayed(trial, number)
         trace = kept.trace
         assert trace is not None
-        if trial.error is not None and not (trace.index_faults or trace.harms):
-            raise trial.error  # Such as shapes that do not fit. `fit` would raise it too.
+        if trial.outcome.error is not None and not (trace.index_faults or trace.harms):
+            raise trial.outcome.error  # Such as shapes that do not fit. `fit` would raise it too.
         first = explain.arrival(trace)
         arrival = None if first is None else trace.births[first]
         part = None if arrival is None else trace.dumps[arrival.dump].node_name
         # A missing value and an infinity in the same tensor are two faults, with two fixes.
         birth = birthplaces(trace) or looks, arrival and arrival.nan
-        verdict = _Verdict(birth, self._has_errors(kept), part)
+        is_ruined = any(
+            isinstance(f, Birth) and f.source == "variable" and f.nan for f in trace.faults
+        )
+        verdict = _Verdict(birth, self._has_errors(kept), part, is_ruined)
         # A probe does not reach into loops, so there only a replay tells faults apart.
         firsts = (trace.births[n] for n in trace.harmful_births if not trace.births[n].parents)
         if not any(trace.dumps[birth.dump].node.loop for birth in firsts):
@@ -166,11 +180,11 @@ class Catalogue:
 
     def _looks(self, trial: Trial) -> Hashable:
         dirty = symptoms.input_kinds(trial.job)
-        if trial.error is not None:
-            message = trial.error.message
+        if trial.outcome.error is not None:
+            message = trial.outcome.error.message
             return tuple(re.findall(r"\{\{node [^}]*", message)) or message, dirty
-        sign = symptoms.sign_in(trial.job, trial.outputs, trial.tapped)
-        return sign and sign.signature, self._symptom(trial), dirty, self._trials.probe(trial.job)
+        sign = symptoms.sign_in(trial.job, trial.outcome.outputs, trial.outcome.tapped)
+        return sign and sign.signature, trial.outcome.symptom, dirty, self._trials.probe(trial.job)
 
     def _has_errors(self, kept: Kept) -> bool:
         """Asks the run, by entering the step as its only fault for a moment."""
@@ -186,7 +200,7 @@ class Catalogue:
     def _replayed(self, trial: Trial, number: int) -> Kept:
         if self._latest and self._latest[0] is trial and self._latest[1].step.number == number:
             return self._latest[1]
-        kept = self._kept(trial, self._symptom(trial), number)
+        kept = self._kept(trial, trial.outcome.symptom, number)
         kept.find_origin(self._shelf.room_for_values())
         self._latest = trial, kept
         return kept
@@ -206,7 +220,9 @@ def _with_row(trace: Trace, row: int | None, named: Evidence | None) -> Trace:
             return replace(fault, rows=None, evidence=None)
         seen = replace(fault.evidence or named, samples=named.samples, given=named.given)
         seen = replace(seen, labels=None, sources=named.sources, affected=None, total=None)
-        return replace(fault, rows=(row,), evidence=seen)
+        return replace(
+            fault, rows=(row,), evidence=seen, checks=(_ISOLATED,) if fault.trail else None
+        )
 
     harmful = trace.harmful_births
     births = (amended(birth) if n in harmful else birth for n, birth in enumerate(trace.births))

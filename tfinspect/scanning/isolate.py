@@ -23,6 +23,12 @@ def healthy_like(bad: Grid, known: Grid | None, fails: Fails, tries: int | None)
     return next((grid for grid in candidates if not fails(grid)), None)
 
 
+def invented(bad: Grid, fails: Fails) -> Grid | None:
+    """A sound batch with ordinary numbers in one tensor, for when no healthy row is at hand."""
+    filled = (bad.filled(leaf) for leaf in dict.fromkeys(column.leaf for column in bad.columns))
+    return next((grid for grid in filled if not fails(grid)), None)
+
+
 def _candidates(bad: Grid, known: Grid | None) -> Iterator[Grid]:
     if known is not None and known.fits(bad):
         yield known.tiled(range(known.size), bad.size)

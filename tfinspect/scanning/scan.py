@@ -11,9 +11,10 @@ import keras
 import tensorflow as tf
 
 from tfinspect import progress
-from tfinspect.execute import batch
+from tfinspect.execute import batch, variables
 from tfinspect.execute.job import refuse_tpu
-from tfinspect.experiment.trials import Trials
+from tfinspect.execute.variables import State
+from tfinspect.experiment.model_step import ModelStep
 from tfinspect.monitor.recording import Recording
 from tfinspect.options import Options
 from tfinspect.private import data_private, keras_private
@@ -25,6 +26,7 @@ from tfinspect.samples.lots import Lot, Reader
 from tfinspect.samples.pipeline.reader import Pipeline
 from tfinspect.samples.tables import Data
 from tfinspect.scanning.scanner import Scanner
+from tfinspect.scanning.trials import Trials
 
 
 class _OpenScan:
@@ -42,7 +44,14 @@ class _OpenScan:
         pass
 
 
-def scan(model: keras.Model, data: Data, options: Options, on_progress: OnProgress) -> Run:
+def scan(
+    model: keras.Model,
+    data: Data,
+    options: Options,
+    on_progress: OnProgress,
+    start: State | None = None,
+) -> Run:
+    """`start` has values, by path, to scan on in place of the model's own."""
     if not keras_private.is_model(model):
         raise TypeError(f"scan() takes a Keras model first, but received {type(model).__name__}.")
     refuse_tpu(model)
@@ -50,7 +59,8 @@ def scan(model: keras.Model, data: Data, options: Options, on_progress: OnProgre
     with contextlib.closing(reader.lots()) as lots:
         if (first := next(lots, None)) is None:
             raise ValueError("There is nothing to scan: the data gives no batch.")
-        kind, trials = _trials(model, first, reader.sizes_differ)
+        kind, step = _step(model, first, reader.sizes_differ)
+        trials = Trials(step, variables.of_model(model), start or {})
         recording, watcher = Recording(options, quiet=True), _OpenScan()
         call = recording.begin(watcher, kind, model.name, scan=Scan())
         scanner = Scanner(recording, call, trials)
@@ -151,15 +161,15 @@ def _reader(data: Data, batch_size: int) -> Reader:
     return readers.Generated(x)
 
 
-def _trials(model: keras.Model, first: Lot, sizes_differ: bool) -> tuple[CallKind, Trials]:
-    """Of the training step if the model has a loss for this data, and otherwise of predict."""
+def _step(model: keras.Model, first: Lot, sizes_differ: bool) -> tuple[CallKind, ModelStep]:
+    """The training step if the model has a loss for this data, and otherwise that of predict."""
 
-    def traced(kind: CallKind) -> tuple[CallKind, Trials]:
-        trials = Trials(model, kind, first.data)
+    def traced(kind: CallKind) -> tuple[CallKind, ModelStep]:
+        step = ModelStep(model, kind, like=first.data)
         if sizes_differ:
-            trials.expect_any_size(first.data)
+            step.expect_any_size(first.data)
         try:
-            trials.job(first.data)
+            step.job(first.data)
         except Exception as error:
             if model.run_eagerly:
                 raise NotImplementedError(
@@ -167,7 +177,7 @@ def _trials(model: keras.Model, first: Lot, sizes_differ: bool) -> tuple[CallKin
                     f"it, and this model's step runs only eagerly: {error}"
                 ) from error
             raise
-        return kind, trials
+        return kind, step
 
     if not keras_private.is_compiled(model):
         return traced("predict")

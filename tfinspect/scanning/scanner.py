@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from tfinspect.execute import batch
-from tfinspect.experiment.trials import Trial, Trials
 from tfinspect.monitor.recording import Recording
 from tfinspect.monitor.window import Report
 from tfinspect.record import Call
@@ -15,11 +15,24 @@ from tfinspect.samples.lots import Lot, Name
 from tfinspect.samples.tables import table_of
 from tfinspect.scanning import isolate
 from tfinspect.scanning.catalogue import Catalogue, Sighting
+from tfinspect.scanning.trials import Trial, Trials
 
-_WAITING_MOST = 8
-_HOPELESS_MOST = 4
-_QUICK_TRIES = 1
+_PATIENCE = 8
+"""How many batches may fail before healthy rows are looked for inside them."""
+_THOROUGH_SEARCHES = 4
+_QUICK_TRIES = 3
+_WAITING_BYTES_MOST = 256 << 20
+_RUINED = (
+    "The weights, or statistics from adapt(), hold NaN already, so every batch fails. Only samples "
+    "that hold a NaN or an infinity themselves could be listed. Mend the weights, and scan again."
+)
 _NOW_AND_THEN = "Some batches failed only now and then, so their samples are not known."
+
+
+class _Waiting(NamedTuple):
+    number: int
+    lot: Lot
+    size: int
 
 
 class Scanner:
@@ -30,10 +43,11 @@ class Scanner:
         self.catalogue = Catalogue(recording, call, trials)
         self.batches = self.rows = 0
         self._healthy: Lot | None = None
-        self._waiting: list[tuple[int, Lot]] = []
-        """Bad batches that came before any healthy one."""
-        self._hopeless = 0
-        """In how many batches in a row no healthy row was found."""
+        self._stand_ins: dict[bool, Grid] = {}
+        """Healthy rows from inside bad batches: from before a pipeline's last maps, or after."""
+        self._waiting: list[_Waiting] = []
+        """Bad batches that came before any healthy row, against which theirs could be tried."""
+        self._searches = self._waiting_bytes = 0
         self._met: set[object] = set()
         self._likely: Sequence[Column] = ()
         """The columns that were at fault in the latest sample."""
@@ -44,21 +58,64 @@ class Scanner:
             self._met.add(trial.job.executable)
             report = Report(self.batches, [trial.job.executable])
             self._recording.note(self._call, report, self._trials.variables)
-        if self.catalogue.is_error(trial):
-            self._waiting.append((self.batches, lot))
-        else:
+        if not self.catalogue.is_error(trial):
             if self._healthy is None:
                 self.catalogue.keep_healthy(trial, self.batches)
             self._healthy = lot
-        if self._healthy is not None or self.batches >= _WAITING_MOST:
-            self.finish()
+        elif self._healthy is None and self.catalogue.is_ruined(trial):
+            self._list_non_finite_rows(self.batches, lot, trial)
+        else:
+            self._waiting.append(_Waiting(self.batches, lot, trial.job.size))
+            self._waiting_bytes += trial.job.size
+            if self.batches >= _PATIENCE:
+                self._search(lot)
+        while self._waiting and (
+            self._has_healthy_rows or self._waiting_bytes > _WAITING_BYTES_MOST
+        ):
+            self._look_into_next(may_invent=not self._has_healthy_rows)
         self.batches, self.rows = self.batches + 1, self.rows + lot.size - lot.fillers
 
     def finish(self) -> None:
         """Look into the bad batches that are still waiting."""
+        for waiting in self._waiting[:_PATIENCE]:
+            self._search(waiting.lot)
         while self._waiting:
-            self._look_into(*self._waiting[0])
-            del self._waiting[0]
+            self._look_into_next()
+
+    @property
+    def _has_healthy_rows(self) -> bool:
+        return self._healthy is not None or bool(self._stand_ins)
+
+    def _search(self, given: Lot) -> None:
+        """Look for healthy rows inside a bad batch, unless some are known."""
+        if self._has_healthy_rows:
+            return
+        lot, _ = self._earliest(given)
+        self._searches += 1
+        tries = None if self._searches <= _THOROUGH_SEARCHES else _QUICK_TRIES
+        bad, fails = Grid.of(lot.data, lot.size), partial(self._fails, lot)
+        if (healthy := isolate.healthy_like(bad, None, fails, tries)) is not None:
+            self._stand_ins[lot is given] = healthy
+
+    def _look_into_next(self, may_invent: bool = False) -> None:
+        number, lot, size = self._waiting[0]
+        if self._has_healthy_rows or may_invent:
+            self._look_into(number, lot, may_invent)
+        else:
+            self._count_whole(number, lot, self._trials.run(lot.data))
+        self._waiting_bytes -= size
+        del self._waiting[0]
+
+    def _list_non_finite_rows(self, number: int, lot: Lot, trial: Trial) -> None:
+        """On ruined weights no row can be tried, but a NaN in a row is plain to see."""
+        self._recording.note_gap(self._call, _RUINED)
+        bad = Grid.of(lot.data, lot.size)
+        rows = bad.dirty_rows if self.catalogue.is_harmed_by_batch(trial) else []
+        for row in (row for row in rows if row < lot.size - lot.fillers):
+            found = _described(lot, bad, row, bad.dirty_columns(row), lot.name(row))
+            self.catalogue.add(Sighting(trial, number, lot, row), found)
+        if not rows:
+            self.catalogue.add(Sighting(trial, number, lot))
 
     def _run(self, lot: Lot, grid: Grid) -> Trial:
         return self._trials.run(lot.maps.apply(grid.data) if lot.maps else grid.data)
@@ -76,13 +133,19 @@ class Scanner:
                 return raw, healthy() if healthy else None
         return lot, self._healthy
 
-    def _look_into(self, number: int, given: Lot) -> None:
-        lot, known = self._earliest(given)
+    def _look_into(self, number: int, given: Lot, may_invent: bool) -> None:
+        lot, sound = self._earliest(given)
         bad, fails = Grid.of(lot.data, lot.size), partial(self._fails, lot)
-        # Where no row has ever been healthy, as with ruined weights, a long search is in vain.
-        tries = _QUICK_TRIES if self._hopeless >= _HOPELESS_MOST else None
-        healthy = isolate.healthy_like(bad, known and Grid.of(known.data, known.size), fails, tries)
-        self._hopeless = 0 if healthy or known else self._hopeless + 1
+        known = Grid.of(sound.data, sound.size) if sound else self._stand_ins.get(lot is given)
+        if lot.size == 1 and known and known.size == 1 and not known.fits(bad):
+            # Other samples pass alone in their batches, and this one does not.
+            found = _described(lot, bad, 0, bad.dirty_columns(0), lot.name(0))
+            self.catalogue.add(Sighting(self._run(lot, bad), number, lot, 0, bad), found)
+            return
+        if may_invent:
+            healthy = isolate.invented(bad, fails)
+        else:
+            healthy = isolate.healthy_like(bad, known, fails, tries=None)
         rows = isolate.bad_rows(bad, healthy, fails) if healthy else []
         if healthy is None or not rows:
             self._count_whole(number, given, self._trials.run(given.data))

@@ -13,6 +13,7 @@ from tfinspect.causes.values import Picker, Values
 from tfinspect.execute.executable import Executable, Tapped
 from tfinspect.execute.snapshot import Snapshot
 from tfinspect.execute.variables import Weights
+from tfinspect.experiment.bench import Bench
 from tfinspect.graph.variants import Tap
 from tfinspect.private.tf_private import Tensor
 from tfinspect.record import Array, Dump, Harm, NotKeptError, Step, Symptom, Trace
@@ -82,10 +83,14 @@ class Kept(Held):
 
     def find_origin(self, budget: int) -> Trace:
         """Replay a faulty step, and follow each operand at fault back to its source."""
-        trace, program = self._reproduce(budget), self.executable.program
-        values = Values(trace, program, self.snapshot, self.value, self._values_of, budget)
+        trace = self._reproduce(budget)
+        values = Values(self.bench(), self.value, self._values_of, budget)
         self.trace = guard.optional(partial(with_trails, trace, values), trace)
         return self.trace
+
+    def bench(self, parts: dict[str, Any] | None = None) -> Bench:
+        """For experiments on this step, once it has been replayed. `parts` is its batch."""
+        return Bench(self.executable, self.snapshot, parts, self.trace, self._known)
 
     def _reproduce(self, budget: int) -> Trace:
         """The graph as written comes first. Only if that is harmless do compiled values help."""

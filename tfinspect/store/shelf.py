@@ -1,9 +1,10 @@
 """Which recorded steps are kept, and which of them must leave memory."""
 
+import contextlib
 import itertools
 import threading
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from tfinspect import guard
 from tfinspect.record import Call, Step
@@ -24,10 +25,20 @@ class Shelf:
         """Recorded only until the call's next snapshot."""
         self._spares: dict[Call, list[Kept]] = defaultdict(list)
         """Earlier snapshots of a running fit, in case that it turns out to have diverged."""
+        self._examined: dict[Step, Kept] = {}
         self._lock = threading.RLock()
 
     def get(self, step: Step) -> Kept | None:
-        return self._recorded.get(step)
+        return self._examined.get(step) or self._recorded.get(step)
+
+    @contextlib.contextmanager
+    def examining(self, kept: Kept) -> Iterator[None]:
+        """Let a step's dumps find each other before it is recorded. It is not listed meanwhile."""
+        self._examined[kept.step] = kept
+        try:
+            yield
+        finally:
+            del self._examined[kept.step]
 
     def all(self) -> list[Kept]:
         """In order of time."""
@@ -69,18 +80,21 @@ class Shelf:
         if self._latest.get(kept.step.owner) is kept:
             del self._latest[kept.step.owner]
 
-    def keep_sound(self, call: Call, number: int) -> Step | None:
-        """Record for good the newest sound snapshot that was taken at or before a step."""
+    def newest_sound(self, call: Call, number: int) -> Kept | None:
+        """The newest snapshot from which training could go on, taken at or before a step."""
         with self._lock:
-            candidates = [
-                k for k in (*self._spares[call], *self.of(call)) if k.step.number <= number
-            ]
-            for kept in sorted(candidates, key=lambda kept: kept.step.number)[::-1]:
-                if kept.is_sound:
-                    self._recorded[kept.step] = kept
-                    self._unmark_latest(kept)
-                    return kept.step
-        return None
+            early = (k for k in (*self._spares[call], *self.of(call)) if k.step.number <= number)
+            newest_first = sorted(early, key=lambda kept: kept.step.number)[::-1]
+            return next((kept for kept in newest_first if kept.is_sound), None)
+
+    def keep_sound(self, call: Call, number: int) -> Step | None:
+        """Record that snapshot for good."""
+        with self._lock:
+            if (kept := self.newest_sound(call, number)) is None:
+                return None
+            self._recorded[kept.step] = kept
+            self._unmark_latest(kept)
+            return kept.step
 
     def make_way(self) -> list[Step]:
         """A new snapshot is about to be taken for training, and only it may exceed the budget."""

@@ -5,10 +5,10 @@ from statistics import fmean
 
 from tfinspect.diagnose.health.checkup import (
     Checkup,
-    downstream,
     forward_ops_by_layer,
     root_mean_square,
 )
+from tfinspect.diagnose.roles import downstream
 from tfinspect.record import Dump, Finding
 
 FEWEST_VALUES = 32

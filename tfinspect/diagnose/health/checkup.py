@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from tfinspect.record import Call, Dump, Finding, Step, Summary
@@ -51,17 +51,6 @@ def forward_ops_by_layer(step: Step, op_types: Collection[str]) -> list[list[Dum
             # Outside any layer, as in a plain tf.function, each op stands for itself.
             layers[dump.layer_path or (dump.node_name,)].append(dump)
     return list(layers.values())
-
-
-def downstream(start: Dump, follow: Callable[[Dump], bool]) -> Iterator[Dump]:
-    """The dumps that depend on `start` by way of dumps for which `follow` holds."""
-    seen, pending = {start}, [start]
-    while pending:
-        for consumer in pending.pop().consumers:
-            if consumer not in seen and follow(consumer):
-                seen.add(consumer)
-                pending.append(consumer)
-                yield consumer
 
 
 def root_mean_square(summary: Summary) -> float:

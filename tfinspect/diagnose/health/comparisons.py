@@ -70,6 +70,11 @@ def _products(term: Dump, factor: Dump, other: Dump) -> Iterator[Comparison]:
                 yield Comparison("categorical", term, labels, above)
             elif above is factor:  # y * log(y / p)
                 yield Comparison("divergence", term, labels, source(below, _CLIPPED))
+    elif source(other, MOVES | {"Neg"}).op_type == "Softplus":  # (1 - y) * log_sigmoid(-z)
+        labels = source(factor, MOVES | {"Neg"})
+        if labels.op_type == "Sub" and _is_complement(labels):
+            logits = source(other, MOVES | {"Neg", "Softplus"})
+            yield Comparison("binary", term, labels.inputs[1], logits)
     elif label_source(factor).phase == "input":
         for difference in (d for d in term.consumers if d.op_type == "Sub"):
             for later in difference.consumers:

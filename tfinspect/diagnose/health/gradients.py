@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from itertools import takewhile
 
 from tfinspect.diagnose.health.checkup import Checkup, root_mean_square
-from tfinspect.diagnose.health.precision import LOW_SCALE, loss_scale
+from tfinspect.diagnose.health.precision import LOW_SCALE
+from tfinspect.diagnose.roles import loss_scale, queries_and_keys
 from tfinspect.record import Dump, Finding, Step
 
 VANISHED = 1e-6
@@ -44,7 +45,8 @@ def no_gradient(checkup: Checkup) -> Iterator[Finding]:
 
 def vanishing_gradient(checkup: Checkup) -> Iterator[Finding]:
     # Attention's queries and keys scale each other's gradients, and may start out this quiet.
-    gradients = [d for d in _weight_gradients(checkup.latest) if d.layer not in ("query", "key")]
+    quiet = queries_and_keys(checkup.latest)
+    gradients = [d for d in _weight_gradients(checkup.latest) if d.layer_path not in quiet]
     if not gradients:
         return
     # Only the first layer: a quiet one further in, as behind a residual gate, holds nothing back.

@@ -1,11 +1,11 @@
 """Faults of mixed precision that leave the loss finite."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from tfinspect.diagnose.health.checkup import Checkup, downstream
+from tfinspect.diagnose.health.checkup import Checkup
 from tfinspect.diagnose.health.saturation import saturates
-from tfinspect.record import Birth, Dump, Finding, Step
+from tfinspect.diagnose.roles import downstream, loss_scale
+from tfinspect.record import Birth, Dump, Finding
 
 LOW_SCALE = 1.0
 VANISHING_SCALE = 2.0**-14  # The smallest normal float16.
@@ -14,22 +14,6 @@ VANISHING_SCALE = 2.0**-14  # The smallest normal float16.
 _POLES = frozenset({"Log", "Log1p", "Atanh", "Lgamma", "Digamma", "Xlogy", "Xlog1py"})
 _QUOTIENTS = frozenset({"RealDiv", "Div", "Reciprocal", "Inv", "Rsqrt", "Pow"})
 _TAKE_MASKS = frozenset({"Softmax", "LogSoftmax", "Exp", "Max"})
-
-
-class LossScale(NamedTuple):
-    before: float
-    after: float
-    dump: Dump
-
-
-def loss_scale(step: Step) -> LossScale | None:
-    """The factor of a `LossScaleOptimizer`, on both sides of the step."""
-    dumps = [
-        dump
-        for dump in step.dumps
-        if (dump.node.variable or "").endswith("dynamic_scale") and dump.summary.max is not None
-    ]
-    return LossScale(dumps[0].summary.peak, dumps[-1].summary.peak, dumps[-1]) if dumps else None
 
 
 def loss_scale_collapse(checkup: Checkup) -> Iterator[Finding]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tfinspect.diagnose.health.checkup import downstream
+from tfinspect.diagnose.roles import downstream
 from tfinspect.record import Array, Dump, NotKeptError, as_real, is_numeric, summarise
 
 MOVES = frozenset(

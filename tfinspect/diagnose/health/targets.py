@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tfinspect.diagnose.health.checkup import Checkup, downstream
+from tfinspect.diagnose.health.checkup import Checkup
 from tfinspect.diagnose.health.comparisons import Comparison, comparisons, label_source
 from tfinspect.diagnose.health.sources import MOVES, ancestry, batch_values, masked_share, source
+from tfinspect.diagnose.roles import downstream
 from tfinspect.diagnose.words import number
 from tfinspect.record import Array, Dump, Finding
 

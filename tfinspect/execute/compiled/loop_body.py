@@ -17,7 +17,9 @@ from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Tensor
 from tfinspect.record import Harm
 from tfinspect.replay import kernels
+from tfinspect.replay.interpreter import Interpreter
 from tfinspect.replay.recorder import Recorder
+from tfinspect.replay.step import InterpreterClass
 
 
 class _NotKnownError(Exception):
@@ -29,10 +31,14 @@ class _Iteration(Compiled):
     """Tells which iteration was replayed."""
 
     def replay(
-        self, snapshot: Snapshot, known: dict[Hashable, Tensor], recorder: Recorder
+        self,
+        snapshot: Snapshot,
+        known: dict[Hashable, Tensor],
+        recorder: Recorder,
+        interpreter: InterpreterClass = Interpreter,
     ) -> list[Harm]:
         recorder.note(self.note)
-        return super().replay(snapshot, known, recorder)
+        return super().replay(snapshot, known, recorder, interpreter)
 
 
 class LoopBody:

@@ -1,6 +1,6 @@
 """A step that is a `tf.function`'s trace."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -19,7 +19,7 @@ from tfinspect.graph.variants import Tap, Variant
 from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Concrete, Tensor
 from tfinspect.record import CallKind
-from tfinspect.replay import kernels, step
+from tfinspect.replay import kernels
 
 _UNCHECKED = "Indices that {} are not checked at every step, so a bad one can pass unseen."
 _UNTESTED = (
@@ -91,7 +91,7 @@ class Compiled(Executable):
             self._stop_checking("stand beside seeded tf.random ops that have run")
         self._tapping: Variant | None = None
         self._tapping_has_run = False
-        self._muted: dict[bool, Variant] = {}
+        self._muted: dict[Hashable, Variant] = {}
 
     @property
     def _checks(self) -> bool:
@@ -172,15 +172,8 @@ class Compiled(Executable):
         return list
 
     def rerun(self, snapshot: Snapshot, taps: Sequence[Tap] = ()) -> Rerun:
-        inputs = [self._stand_in(snapshot, position) for position in range(len(snapshot.inputs))]
-        count = len(self.outline.results)
-        if self._has_effects or self._checks or taps:
-            variant = self._muted_variant(all(tap in snapshot.draws for tap in self.draws), taps)
-            fed = inputs + [snapshot.draws[tap] for tap in variant.feeds]
-            flat = tf_private.run_function(variant.name, count + len(variant.taps), fed)
-            outputs, tapped = self._split(flat, variant)
-        else:  # The original needs no second compilation.
-            outputs, tapped = tf_private.run_function(self._name, count, inputs), {}
+        inputs = [self.stand_in(snapshot, position) for position in range(len(snapshot.inputs))]
+        outputs, tapped = self.run_muted(inputs, snapshot.draws, taps)
         written = {
             str(snapshot.inputs[position]): kernels.read(inputs[position], use.dtype)
             for position, use in self.uses.items()
@@ -188,22 +181,23 @@ class Compiled(Executable):
         }
         return Rerun(snapshot.variables | written, outputs, tapped)
 
-    def _stand_in(self, snapshot: Snapshot, position: int) -> Tensor:
-        """One input of a rerun. No handle that it gives is the user's."""
-        given = snapshot.inputs[position]
-        if isinstance(given, str):
-            value = snapshot.variables[given]
-            is_metric = self.uses[position].role == "metric"
-            return kernels.new_variable(step.cleared(value) if is_metric else value)
-        if position in self._tables:
-            return self._tables[position].copy()
-        return kernels.new_variable(tf.constant(False)) if given is None else given
+    def run_muted(
+        self, inputs: list[Tensor], draws: Mapping[Tap, Any], taps: Sequence[Tap] = ()
+    ) -> tuple[list[Tensor], Tapped]:
+        """Run it without its side effects, on the real step's draws if they are all known.
 
-    def _muted_variant(self, feeds_draws: bool, taps: Sequence[Tap]) -> Variant:
-        """A copy without side effects, which takes the real step's draws if they are known."""
-        feeds = self.draws if feeds_draws else ()
-        if taps:
-            return Variant(self.program, self._name, taps, feeds, muted=True)
-        if feeds_draws not in self._muted:
-            self._muted[feeds_draws] = Variant(self.program, self._name, (), feeds, muted=True)
-        return self._muted[feeds_draws]
+        Without `taps`, it gives the extra outputs that a real step gives.
+        """
+        count = len(self.outline.results)
+        if not (self._has_effects or self._checks or taps):  # This needs no second compilation.
+            return tf_private.run_function(self._name, count, inputs), {}
+        feeds = self.draws if all(tap in draws for tap in self.draws) else ()
+        key = bool(feeds), *(taps or self.needed_taps)
+        if key not in self._muted:
+            self._muted[key] = Variant(
+                self.program, self._name, taps or self.needed_taps, feeds, muted=True
+            )
+        variant = self._muted[key]
+        fed = inputs + [draws[tap] for tap in variant.feeds]
+        flat = tf_private.run_function(variant.name, count + len(variant.taps), fed)
+        return self._split(flat, variant)

@@ -1,0 +1,91 @@
+"""Try any batch on a bench, always from the same weights."""
+
+from collections.abc import Hashable, Iterable
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tfinspect import guard
+from tfinspect.execute.executable import Executable
+from tfinspect.execute.job import Job
+from tfinspect.execute.snapshot import Snapshot
+from tfinspect.execute.variables import State, Variables
+from tfinspect.experiment.bench import Bench, Outcome
+from tfinspect.experiment.changes import OtherBatch
+from tfinspect.experiment.model_step import ModelStep
+from tfinspect.graph.variants import Tap
+from tfinspect.private import tf_private
+from tfinspect.private.tf_private import Tensor
+from tfinspect.record import as_real
+from tfinspect.record.ops import facts_of
+
+_PROBES_MOST = 256
+
+
+class Trial(NamedTuple):
+    """One batch, and what the step gave for it."""
+
+    job: Job
+    outcome: Outcome
+
+
+class Trials:
+    """The benches of one scan: one for each trace of the model's step."""
+
+    def __init__(self, step: ModelStep, of_model: Iterable[Any], start: State) -> None:
+        """`of_model` are the model's variables. `start` has values to use in place of theirs."""
+        self._step, self._start = step, start
+        self.variables = Variables(of_model=lambda: of_model)
+        self._state: State = {}
+        self._benches: dict[Executable, Bench] = {}
+        self._probes = cache(_risky_tensors)
+
+    def run(self, data: Any) -> Trial:
+        job = self._step.job(data)
+        return Trial(job, self._bench(job).run(OtherBatch(job.batch().inputs)).outcome)
+
+    def probe(self, job: Job) -> Hashable:
+        """Which ops give what kind of non-finite value. It tells faults apart without a replay."""
+        result = self._bench(job).run(OtherBatch(job.batch().inputs))
+        try:
+            tapped = result.tapped(self._probes(job.executable))
+        except tf.errors.OpError:
+            guard.logger.info("The step could not give out its values.", exc_info=True)
+            return object()  # Like no other, so that the batch is replayed.
+        kinds = {tap: _kinds(tensor) for tap, tensor in tapped.items()}
+        return job.executable, frozenset((tap, kind) for tap, kind in kinds.items() if kind)
+
+    def snapshot(self, trial: Trial) -> Snapshot:
+        return trial.job.snapshot(self.variables, self._state, trial.outcome.tapped)
+
+    def _bench(self, job: Job) -> Bench:
+        if job.executable not in self._benches:
+            new = self.variables.read(self.variables.add(job.variables.values()))
+            self._state = self._state | {path: self._start.get(path, new[path]) for path in new}
+            snapshot = job.snapshot(self.variables, self._state, {})
+            self._benches[job.executable] = Bench(job.executable, snapshot)
+        return self._benches[job.executable]
+
+
+def _risky_tensors(executable: Executable) -> list[Tap]:
+    """The outputs of the ops that can make or drop a NaN."""
+    places = [
+        place
+        for place in executable.program.places
+        if place.can_be_tapped and place.label.phase != "update" and place.op.outputs
+        if tf.as_dtype(place.op.dtypes[0]).is_floating
+        if facts_of(place.op.type).causes or facts_of(place.op.type).flow in ("mix", "select")
+    ]
+    # The user's own lines come first, then the forward pass.
+    places.sort(key=lambda place: (place.label.site is None, place.label.phase == "backward"))
+    return [Tap(place.path, place.op.outputs[0]) for place in places[:_PROBES_MOST]]
+
+
+def _kinds(tensor: Tensor) -> tuple[bool, bool] | None:
+    """Whether it holds a NaN, and an infinity. `None` if it is finite."""
+    array = as_real(tf_private.view(tensor))
+    if np.isfinite(array).all():
+        return None
+    return bool(np.isnan(array).any()), bool(np.isinf(array).any())
