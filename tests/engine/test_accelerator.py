@@ -165,7 +165,7 @@ def test_a_step_that_is_too_large_by_itself_raises(monkeypatch):
 
 @pytest.mark.usefixtures("long_windows")
 def test_no_room_for_a_rerun_costs_neither_the_stop_nor_the_restore(monkeypatch):
-    monkeypatch.setattr(kernels, "new_variable", lambda value: out_of_memory())
+    monkeypatch.setattr(kernels, "new_variable", lambda *arguments: out_of_memory())
     model = log_net()
     run = watched_fit(model, *spoilt(13 * 8, 160))
     assert (run.origin.step, run.calls[0].step_count) == (13, 14)
@@ -176,6 +176,27 @@ def test_a_copy_of_a_variable_is_on_its_own_device():
     with tf.device("CPU:1"):
         value = tf.Variable([1.0, 2.0]).read_value()
     assert kernels.new_variable(value).device.endswith("CPU:1")
+
+
+@pytest.mark.usefixtures("long_windows")
+def test_an_xla_step_on_a_device_is_located_from_snapshots_on_the_host(monkeypatch):
+    call, steps = tf_private.call_function, iter(range(1000))
+
+    def to_host(tensor):
+        with tf.device("CPU:0"):
+            return tf.identity(tensor)
+
+    monkeypatch.setattr(variables, "is_on_host", lambda t: t.backing_device.endswith("CPU:0"))
+    monkeypatch.setattr(variables, "to_host", to_host)
+    monkeypatch.setattr(
+        tf_private, "call_function", lambda *a: out_of_memory() if next(steps) == 2 else call(*a)
+    )
+    x, y = spoilt(13 * 8, 160)
+    with tf.device("CPU:1"), tfinspect.capture() as run:
+        model = log_net(jit_compile=True)
+        for start in range(0, 160, 8):
+            model.train_on_batch(x[start : start + 8], y[start : start + 8])
+    assert (run.origin.step, run.origin.op_type) == (13, "Log")
 
 
 def test_a_tpu_strategy_is_refused():

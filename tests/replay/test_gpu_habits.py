@@ -91,3 +91,56 @@ def test_a_bad_index_under_xla_is_clamped_though_the_plain_kernel_gives_0(kernel
     (error,) = errors(step.run)
     assert error.dump.get_tensor().tolist() == [1.0, 3.0]
     assert step.run.findings == [error]
+
+
+def test_a_label_for_which_the_kernel_gives_nan_is_one_error():
+    """A GPU's plain kernel does that, as XLA's does. The CPU's raises."""
+
+    def loss(logits, labels):
+        return tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
+
+    def as_on_a_gpu(name, count, inputs, attrs):
+        if name == "SparseSoftmaxCrossEntropyWithLogits":
+            return [compiled_loss(*inputs), tf.zeros((4, 10))]
+        return run_op(name, count, inputs, attrs)
+
+    compiled_loss, run_op = tf.function(loss, jit_compile=True), tf_private.run_op
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tf_private, "run_op", as_on_a_gpu)
+        patch.setattr(
+            tf_private, "call_function", lambda _, inputs, *rest: [compiled_loss(*inputs)]
+        )
+        step = tfinspect.watch(tf.function(loss))
+        step(tf.zeros((4, 10)), tf.constant([1, 2, 10, 3]))
+        assert [(error.kind, error.rows) for error in errors(step.run)] == [("non_finite", (2,))]
+
+
+def test_an_infinite_gradient_that_xlas_relu_drops_is_not_blamed_for_a_later_nan():
+    @tfinspect.watch
+    @tf.function(jit_compile=True)
+    def step(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            length = tf.sqrt(tf.reduce_sum(x * x, -1))
+            loss = tf.reduce_sum(length) + tf.reduce_sum(tf.nn.relu(x - 2) ** 0.5)
+        return tape.gradient(loss, x)
+
+    step(tf.constant([[1.0, 3.0], [0.0, 0.0]]))
+    assert [(error.op_type, error.rows) for error in errors(step.run)] == [("Sqrt", (1,))]
+
+
+def test_what_xla_leaves_unwritten_for_the_other_branch_is_not_recorded(kernel):
+    asked = []
+    kernel("FakeParam", lambda real, _: asked.append(1) or [real()[0] * np.nan])
+
+    @tfinspect.watch
+    @tf.function(jit_compile=True)
+    def step(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = tf.cond(x[0] > 9, lambda: tf.tanh(x) * x, lambda: 2 * x)
+        return tape.gradient(y, x)
+
+    step(tf.ones(4))
+    assert not any(dump.summary.non_finite for dump in step.run.steps[0].dumps)
+    assert asked

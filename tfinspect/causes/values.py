@@ -11,7 +11,7 @@ import tensorflow as tf
 from tfinspect.experiment.altered import run_wider
 from tfinspect.experiment.bench import Bench
 from tfinspect.experiment.changes import WIDEST, Change
-from tfinspect.graph.body import CALLS, Body, Op
+from tfinspect.graph.body import Body, Op
 from tfinspect.private import tf_private
 from tfinspect.record import Array, Dump, as_real, is_numeric
 from tfinspect.replay.recorder import Draft, Recorder
@@ -165,7 +165,7 @@ class Values:
             for op in body.ops:
                 found.setdefault((prefix + op.name).rstrip("_"), []).append(op)
                 for name in op.functions:
-                    inner = f"{prefix}{op.name}/" if op.type in CALLS else prefix
+                    inner = f"{prefix}{op.name}/" if op.facts.control == "call" else prefix
                     add(self._program.bodies[name], inner)
 
         add(self._program.top, "")

@@ -1,6 +1,5 @@
 """What every step has, whether it is compiled or eager."""
 
-import re
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -50,6 +49,8 @@ class Executable:
     def __init__(self, uses: Mapping[int, Use], tables: Mapping[int, kernels.Table]) -> None:
         """Both go by position among the inputs."""
         self.uses, self._tables = uses, tables
+        self._devices: Mapping[int, str] = {}
+        """Where its variables live. A snapshot may be on the host, but XLA needs them there."""
 
     @cached_property
     def writes(self) -> bool:
@@ -62,8 +63,7 @@ class Executable:
     @property
     def random_draws(self) -> list[Tap]:
         """Those of its draws that are random numbers, and not the results of Python or a table."""
-        is_random = re.compile("Random|TruncatedNormal|Multinomial").search
-        places = (place for place in self.program.places if is_random(place.op.type))
+        places = (place for place in self.program.places if place.op.facts.random)
         made = {Tap(place.path, ref) for place in places for ref in place.op.outputs}
         return [tap for tap in self.draws if tap in made]
 
@@ -77,7 +77,9 @@ class Executable:
         if isinstance(given, str):
             value = snapshot.variables[given]
             is_metric = self.uses[position].role == "metric"
-            return kernels.new_variable(step.cleared(value) if is_metric else value)
+            return kernels.new_variable(
+                step.cleared(value) if is_metric else value, self._devices.get(position)
+            )
         if position in self._tables:
             return self._tables[position].copy()
         return kernels.new_variable(tf.constant(False)) if given is None else given

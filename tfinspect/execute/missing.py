@@ -17,6 +17,8 @@ from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Tensor
 from tfinspect.record import Array, as_real
 
+_SMALL = 1 << 13
+"""Up to this size, BLAS starts no threads."""
 _TESTED_BY_NUMPY_MOST = 1 << 20
 _REPLAYS_MOST = 16
 """After so many replays have shown a tensor's NaNs dropped, its other columns are trusted too."""
@@ -37,7 +39,10 @@ def in_batch(job: Job, tapped: Tapped) -> bool:
 def holds_nan(tensor: Tensor) -> bool:
     dtype = tensor.dtype
     if dtype is tf.float32 or dtype is tf.float64:
-        if 0 < tf_private.count_of(tensor) <= _TESTED_BY_NUMPY_MOST:
+        if (count := tf_private.count_of(tensor)) <= _SMALL:
+            array = tf_private.view(tensor)
+            return math.isnan(np.vdot(array, array))  # Squares cannot cancel. It is the quickest.
+        if count <= _TESTED_BY_NUMPY_MOST:
             return math.isnan(np.minimum.reduce(tf_private.view(tensor), axis=None))
     elif not (dtype.is_floating or dtype.is_complex):
         return False

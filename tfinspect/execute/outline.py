@@ -8,20 +8,20 @@ import numpy as np
 import tensorflow as tf
 
 from tfinspect.graph import operands
-from tfinspect.graph.body import CALLS, LOOPS, Body, Op
+from tfinspect.graph.body import Body, Op
 from tfinspect.graph.program import Place, Program
 from tfinspect.graph.variants import Tap
 from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Tensor
 from tfinspect.record import CallKind, Role
-from tfinspect.record.ops import Indexing, facts_of
+from tfinspect.record.ops import Indexing
 from tfinspect.replay import decisions, indices
 from tfinspect.replay.step import Named
 
 
 @dataclass(frozen=True)
 class IndexCheck:
-    """An op whose kernel lets a bad index pass."""
+    """A check at every step of the indices of an op whose kernel lets a bad one pass."""
 
     op: Op
     indexing: Indexing
@@ -49,7 +49,7 @@ class Outline:
 
 
 def outline(program: Program, structure: Any) -> Outline:
-    """`structure` is what the step returns, with real or symbolic tensors."""
+    """Name a program's results. `structure` is what it returns, with real or symbolic tensors."""
     flat = tf_private.flatten_with_paths(structure, expand_composites=True)
     flat = [(path, tensor) for path, tensor in flat if isinstance(tensor, tf.Tensor)]
     if len(flat) != len(program.top.returns):
@@ -62,8 +62,8 @@ def outline(program: Program, structure: Any) -> Outline:
     if program.kind == "function" and any(p.label.phase == "backward" for p in program.places):
         losses += scalars
     loss = next(iter(losses), None)
-    running = {i: shares for i in floats if (shares := _shares(program, i)) is not None}
-    loss_shares = None if loss is None else _shares(program, loss, numerator_only=True)
+    running = {i: taps for i in floats if (taps := _increments(program, i)) is not None}
+    loss_shares = None if loss is None else _increments(program, loss, numerator_only=True)
     return Outline(results, floats, loss, running, loss_shares or ())
 
 
@@ -74,15 +74,15 @@ def _role(kind: CallKind, name: str, names: Sequence[str]) -> Role:
 
 
 def _is_loss(name: str, names: Sequence[str]) -> bool:
-    """Keras calls it "loss". Only a custom step without one, as a GAN has, names its own."""
+    """Whether a result is a loss: "loss" or, in a step without that, any with the word in it."""
     return name == "loss" if "loss" in names else "loss" in name
 
 
-def _shares(program: Program, result: int, numerator_only: bool = False) -> list[Tap] | None:
+def _increments(program: Program, result: int, numerator_only: bool = False) -> list[Tap] | None:
     """What one step adds to the metric variables behind a result. `None` if there are none."""
     body, ref, path = program.top, program.top.returns[result], tuple[str, ...]()
     metrics = {body.arguments[i] for i, use in program.uses.items() if use.role == "metric"}
-    while metrics and (call := body.maker(ref)) is not None and call.type in CALLS:
+    while metrics and (call := body.maker(ref)) is not None and call.facts.control == "call":
         slot = call.outputs.index(_source(body, ref))
         body, path = program.bodies[call.functions[0]], (*path, call.name)
         passed = zip(body.arguments, call.inputs, strict=True)
@@ -113,12 +113,13 @@ def _increment(body: Body, op: Op) -> str | None:
 
 
 def _tensors_behind(body: Body, ref: str, numerator_only: bool) -> set[str]:
+    """All the tensors that one is computed from, or only those of its quotients' numerators."""
     seen, pending = set(), [ref]
     while pending:
         if (ref := pending.pop()) not in seen:
             seen.add(ref)
             if (maker := body.makers.get(ref)) is not None:
-                divides = numerator_only and "Div" in maker.type
+                divides = numerator_only and maker.facts.passes == "quotient"
                 pending.extend(maker.inputs[:1] if divides else maker.inputs)
     return seen
 
@@ -129,7 +130,7 @@ def index_checks(program: Program) -> tuple[list[IndexCheck], bool]:
     for place in program.places:
         op = place.op
         for indexing in indices.indexings(op):
-            if facts_of(op.type).causes or place.label.phase in ("backward", "update"):
+            if op.facts.causes or place.label.phase in ("backward", "update"):
                 continue
             is_fixed = _is_fixed(place.body, op.inputs[indexing.indices])
             if _raises_for_bad_index(place) or (is_fixed and _is_shape(place.body, op)):
@@ -162,10 +163,8 @@ def _is_shape(body: Body, gather: Op) -> bool:
 def decision_taps(program: Program) -> tuple[list[Tap], bool]:
     """Tests for NaN on what argmaxes and the like decide on, and whether some cannot be reached."""
     taps, unreachable = [], False
-    names, conditions = (
-        {body: name for name, body in program.bodies.items()},
-        _loop_conditions(program),
-    )
+    names = {body: name for name, body in program.bodies.items()}
+    conditions = _loop_conditions(program)
     for place in program.places:
         op, body = place.op, place.body
         if place.label.phase in ("backward", "metric") or not decisions.decides(op):
@@ -190,7 +189,7 @@ def decision_taps(program: Program) -> tuple[list[Tap], bool]:
 
 def _loop_conditions(program: Program) -> set[str]:
     """The functions that tell a loop whether to go on, and so can give out nothing else."""
-    found = [place.op.attrs["cond"] for place in program.places if place.op.type in LOOPS]
+    found = [p.op.attrs["cond"] for p in program.places if p.op.facts.control == "loop"]
     for name in found:
         found.extend(inner for op in program.bodies[name].ops for inner in op.functions)
     return set(found)

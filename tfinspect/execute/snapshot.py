@@ -7,13 +7,16 @@ from typing import Any
 from tfinspect.execute.variables import State
 from tfinspect.graph.variants import Tap
 from tfinspect.private.tf_private import Tensor
-from tfinspect.replay.draws import StreamPosition
+from tfinspect.replay.kernels import StreamPosition
 from tfinspect.replay.step import Feed
 
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
-    """It holds no graph and no handle, so running it cannot touch the user's state."""
+    """The batch, the variables and the random draws that one step started from.
+
+    It holds values only, with no graph and no handle, so running it cannot touch the user's state.
+    """
 
     batch: Any
     """As the model received it."""

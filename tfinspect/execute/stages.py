@@ -26,7 +26,6 @@ from tfinspect.replay.value import Rows
 
 RECORD = "record"
 """What goes into the first map is called so, and its parts `record/x`, `record/y` and the like."""
-_PARSERS = ("Decode", "Parse", "StringToNumber", "ReadFile", "RaggedTensorFromVariant")
 
 
 class Maps(Executable):
@@ -38,7 +37,7 @@ class Maps(Executable):
         self.program = _program(functions, self._count)
         for body in self.program.bodies.values():
             for op in body.ops:
-                if op.type.startswith(_PARSERS):  # What they give was stored, not computed.
+                if op.facts.parses:  # What they give was stored, not computed.
                     op.label = replace(op.label, phase="input")
         inputs = [*functions[0].inputs[: self._count], *captured]
         known = variables.described(v for function in functions for v in function.variables)

@@ -26,9 +26,8 @@ from tfinspect.graph.variants import Tap
 from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Tensor
 from tfinspect.record import Array, Birth, Dump, Harm, IndexFault, Symptom, Trace, as_real
-from tfinspect.replay import heap
-from tfinspect.replay.draws import StreamPosition
-from tfinspect.replay.recorder import Recorder
+from tfinspect.replay.kernels import StreamPosition
+from tfinspect.replay.recorder import Recorder, trim_heap_for
 
 Fault = Birth | IndexFault
 
@@ -114,7 +113,7 @@ class Bench:
 
     @cached_property
     def _copies(self) -> Copies:
-        heap.trim_for(sum(map(batch.size_of, self.snapshot.variables.values())))
+        trim_heap_for(sum(map(batch.size_of, self.snapshot.variables.values())))
         return Copies(self.executable, self.snapshot)
 
     @cached_property

@@ -14,14 +14,10 @@ from tfinspect.private.tf_private import FunctionDef, NodeDef
 from tfinspect.record import Phase, Site
 from tfinspect.record.ops import OpFacts, facts_of
 
-CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
-LOOPS = frozenset({"While", "StatelessWhile"})
-BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
-CONTROL_FLOW = CALLS | LOOPS | BRANCHES
-ALL_REDUCES = frozenset({"CollectiveReduceV2", "NcclAllReduce"})
-
 
 class Layer(NamedTuple):
+    """A Keras layer as a label knows it. It keeps no reference to the layer."""
+
     name: str
     class_name: str
     id: int
@@ -29,7 +25,10 @@ class Layer(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Label:
-    """Where an op was made, relative to the op that calls its function."""
+    """Where an op was made: in which layers, in which phase of the step, and on which line.
+
+    For an op inside a called function, it tells only what lies inside that function.
+    """
 
     layers: tuple[Layer, ...] = ()
     """The layers being called, outermost first."""
@@ -43,6 +42,7 @@ class Label:
     """The layer holds statistics from `adapt`, which reach the graph as constants."""
 
     def inside(self, caller: "Label") -> "Label":
+        """This label, completed by that of the op which calls its function."""
         if caller is NO_LABEL:
             return self
         # A `call` that is itself a `tf.function` shows its layer on both sides.
@@ -63,7 +63,10 @@ NO_LABEL = Label()
 
 @dataclass(slots=True, eq=False)
 class Op:
-    """Tensors are named as in a `FunctionDef`: `argument`, or `node:output:0`."""
+    """One op of a traced function.
+
+    Its tensors are named by refs, as in a `FunctionDef`: `argument`, or `node:output:0`.
+    """
 
     name: str
     type: str
@@ -84,21 +87,16 @@ class Op:
 
     @property
     def functions(self) -> list[str]:
-        """The bodies that a control-flow op or a call runs."""
-        if self.type in CALLS:
-            return [self.attrs["f"]]
-        if self.type in LOOPS:
-            return [self.attrs["cond"], self.attrs["body"]]
-        if self.type in BRANCHES:
-            return self.attrs.get("branches") or [
-                self.attrs["else_branch"],
-                self.attrs["then_branch"],
-            ]
-        return []
+        """The names of the bodies that a call, a loop or a branch runs."""
+        if self.facts.control in (None, "dataset_loop"):
+            return []
+        return list(tf.nest.flatten([self.attrs[name] for name in self.facts.functions]))
 
 
 @dataclass(eq=False)
 class Body:
+    """One traced function: its arguments, its ops in running order, and its results."""
+
     arguments: tuple[str, ...]
     ops: list[Op]
     returns: tuple[str, ...]
@@ -108,6 +106,7 @@ class Body:
 
     @cached_property
     def makers(self) -> dict[str, Op]:
+        """For each tensor, the op that computes it."""
         return {ref: op for op in self.ops for ref in op.outputs}
 
     @cached_property
@@ -150,7 +149,7 @@ class Body:
 
 
 def parse(definition: FunctionDef, labels: Sequence[Label]) -> Body:
-    """`labels` follows the order of the nodes, and may be shorter."""
+    """Read a `FunctionDef`. `labels` follows the order of its nodes, and may be shorter."""
     ops = [_parse_node(node) for node in definition.node_def]
     for op, label in zip(ops, labels, strict=False):
         op.label = label
@@ -212,11 +211,11 @@ def _plain(kind: str, value: Any) -> Any:
 
 
 def _join_all_reduces(ops: Iterable[Op]) -> None:
-    """Every device makes its all-reduces in the same order, so the n-th ones belong together."""
+    """Give each all-reduce its `peers`. The n-th ones of all devices belong together."""
     made: Counter[str] = Counter()
     groups = defaultdict(list)
     for op in ops:
-        if op.type in ALL_REDUCES and op.proto is not None:
+        if op.facts.all_reduce and op.proto is not None:
             groups[made[op.proto.device]].append(op)
             made[op.proto.device] += 1
     for group in groups.values():
@@ -225,7 +224,10 @@ def _join_all_reduces(ops: Iterable[Op]) -> None:
 
 
 def _sorted(ops: list[Op]) -> list[Op]:
-    """A stable topological order. The gradient of a loop adds ops that the loop itself needs."""
+    """The ops in a stable topological order.
+
+    The graph's own order is not one: the gradient of a loop adds ops that the loop itself needs.
+    """
     position = {op.name: index for index, op in enumerate(ops)}
     waiting, followers = [], defaultdict(list)
     for index, op in enumerate(ops):

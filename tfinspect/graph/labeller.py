@@ -25,6 +25,8 @@ _PHASES: dict[str, tuple[str, Phase]] = {
         ("optimizer", "update"),
     ),
 }
+# Flags for a function: the user's code, a method that marks a layer or a phase, a part of
+# TensorFlow's differentiation, or the point at which the step begins.
 _PLAIN, _USERS, _METHOD, _GRADIENT, _TRACING = 0, 1, 2, 4, 8
 
 # The labels of traced ops, by graph and op name.
@@ -32,7 +34,7 @@ made: WeakKeyDictionary[Any, dict[str, Label]] = WeakKeyDictionary()
 
 
 def label_of(op: Any) -> Label:
-    """For an op that was traced unwatched, only what its traceback tells is known."""
+    """A graph op's label. For one that was traced unwatched, it has only the line."""
     label = made.get(op.graph, {}).get(op.name)
     return label or Label(site=sites.site_of(op), adapted=sites.is_in_normalization(op))
 
@@ -50,7 +52,7 @@ class Labeller:
         self._outermost, self._landmarks = outermost, tf_private.landmarks()
 
     def remember(self, attrs: Any, op_type: str, label: Label) -> None:
-        """A tape hands this same attribute tuple to the op's gradient function."""
+        """Keep a forward op's label for its gradient, which a tape hands this attribute tuple."""
         self._taped[id(attrs)] = (attrs, op_type, label)
 
     def forget_step(self) -> None:
@@ -58,7 +60,10 @@ class Labeller:
         self._method = None
 
     def label(self, innermost: FrameType | None, op: Any = None) -> Label:
-        """The frames outside a method stand still while it runs, so they are read only once."""
+        """The label of the op that the stack from `innermost` is making.
+
+        The frames outside a layer's method do not change while it runs, so they are read only once.
+        """
         frame, site, kinds = innermost, None, self._kinds
         while frame is not None:
             if kind := (kinds.get(id(frame.f_code)) or self._classify(frame.f_code))[0]:
@@ -75,7 +80,10 @@ class Labeller:
         return self._read_stack(frame, op, site)
 
     def _read_stack(self, frame: FrameType | None, op: Any, site: Site | None) -> Label:
-        """From `frame` outwards. `site` is the user's line further in, if there is one."""
+        """Read a label off all the frames from `frame` outwards.
+
+        `site` is the user's line further in, if there is one.
+        """
         layers: list[Any] = []
         phase: Phase | None = None
         forward: tuple[str | None, Label] | None = None
@@ -108,6 +116,7 @@ class Labeller:
         )
 
     def _classify(self, code: CodeType) -> tuple[int, CodeType]:
+        """What a function's frames can tell, as a set of the flags above. It is cached."""
         kind = _USERS if sites.is_users(code.co_filename) else _PLAIN
         marks = self._landmarks
         if code is marks.tracing or code is self._outermost:
@@ -128,6 +137,7 @@ class Labeller:
         return self._sites[where]
 
     def _forward_op(self, frame: FrameType, new: Any) -> tuple[str | None, Label] | None:
+        """The type and label of the op that a gradient function's frame differentiates."""
         if frame.f_code is self._landmarks.tape:
             return None, NO_LABEL
         names = frame.f_locals

@@ -4,17 +4,13 @@ import numpy as np
 import tensorflow as tf
 
 from tfinspect.graph.body import Body, Op
-from tfinspect.record.ops import facts_of
-
-_MONOTONIC = (
-    "Acos Acosh Asin Asinh Atan Atanh Ceil Elu Erf Erfc Exp Expm1 Floor Log Log1p Neg Relu Relu6"
-    " Rint Rsqrt Selu Sigmoid Sign Sinh Softplus Softsign Sqrt Tanh Identity"
-)
-_TOTAL = frozenset({"Add", "AddV2", "Sub", "Mul", "Sum", "Cast"})
 
 
 def may_be_nan(ref: str, body: Body) -> bool:
-    """False for plain arithmetic on whole numbers, constants and noise, such as labels or sizes."""
+    """Whether a tensor could hold a NaN, so that it is worth a test at every step.
+
+    Plain arithmetic on whole numbers, constants and noise cannot, as with labels or sizes.
+    """
     seen, pending = {ref}, [ref]
     while pending:
         op = body.makers.get(ref := pending.pop())
@@ -22,12 +18,13 @@ def may_be_nan(ref: str, body: Body) -> bool:
             return True
         if op.type == "Cast" and not _is_float(op.attrs["SrcT"]):
             continue
-        is_noise = "RandomUniform" in op.type
+        is_noise = op.facts.passes == "draw" and "Uniform" in op.type
         if op.type == "Const" or is_noise or not _is_float(op.dtypes[op.outputs.index(ref)]):
             continue
-        facts = facts_of(op.type)
+        facts = op.facts
+        is_total = facts.passes in ("sum", "difference", "product") and op.type != "Mean"
         scales = op.type == "RealDiv" and body.constant(op.inputs[1]) is not None
-        if not (scales or op.type in _TOTAL) and (facts.causes or facts.flow == "mix"):
+        if facts.flow == "mix" or (facts.causes and not (scales or is_total)):
             return True
         pending.extend(set(op.inputs) - seen)
         seen.update(op.inputs)
@@ -48,13 +45,13 @@ def makes_bad_index(cast: Op, body: Body) -> bool:
     for later in body.ops:
         if later not in body.live or refs.isdisjoint(later.inputs):
             continue
-        indexing = facts_of(later.type).indexing
+        indexing = later.facts.indexing
         if indexing and indexing.kind != "segments" and later.inputs[indexing.indices] in refs:
             return not later.attrs.get("bad_indices_policy")
         # Keras wraps negative ids, with `where(ids < 0, ids + size, ids)`.
         wraps = later.type == "SelectV2" and refs.issuperset(later.inputs[1:])
         widens = later.type == "Cast" and later.attrs["DstT"] == tf.int64
-        if wraps or widens or later.type in ("Identity", "Reshape", "Squeeze", "AddV2"):
+        if wraps or widens or later.facts.same_values or later.type == "AddV2":
             refs.update(later.outputs)
     return False
 
@@ -67,7 +64,7 @@ def as_optimised(op: Op, body: Body) -> str:
     ref = op.inputs[0]
     while op.type in ("ArgMax", "ArgMin") and body.readers[ref] == 1:
         maker = body.makers.get(ref)
-        if maker is None or maker.type not in _MONOTONIC.split():
+        if maker is None or not maker.facts.monotonic:
             break
         before = body.maker(maker.inputs[0])
         if maker.type == "Relu" and before and before.type.startswith(("BiasAdd", "FusedBatch")):

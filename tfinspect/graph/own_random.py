@@ -14,9 +14,10 @@ _lock = threading.RLock()
 
 @contextlib.contextmanager
 def own_random_streams(in_ops: bool = False) -> Iterator[None]:
-    """Saving and putting back the streams instead would undo what other threads draw meanwhile.
+    """Within the block, this thread's draws come from generators of its own.
 
-    `in_ops` takes in TensorFlow's own threads, on which a pipeline calls its Python functions.
+    Saving and putting back the shared streams instead would undo what other threads draw meanwhile.
+    `in_ops` includes TensorFlow's own threads, on which a pipeline calls its Python functions.
     """
     thread = threading.get_ident()
 

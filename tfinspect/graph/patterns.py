@@ -19,7 +19,7 @@ _EXPONENTIALS: dict[tuple[float | None, int], PatternName] = {
 
 
 def unstable_patterns(program: Program) -> list[Pattern]:
-    """Only in the user's own lines: nobody can act on a formula inside a stock layer."""
+    """The unstable formulas in the user's own lines. Nobody can act on one in a stock layer."""
     found = []
     for place in program.places:
         op, label = place.op, place.label
@@ -40,6 +40,7 @@ def fuses_with_softmax(op: Op, body: Body) -> bool:
 
 
 def _pattern(log: Op, body: Body) -> PatternName | None:
+    """The name of the unstable formula that ends in this log, if it is one."""
     argument = _maker(log.inputs[0], body)
     if argument is None:
         return None

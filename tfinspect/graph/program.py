@@ -1,58 +1,18 @@
-"""One traced step with the functions that it calls, and what can be read off it unrun."""
+"""A program: one traced step with the functions that it calls, and what it does to variables."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from tfinspect.graph.body import (
-    ALL_REDUCES,
-    BRANCHES,
-    CALLS,
-    CONTROL_FLOW,
-    LOOPS,
-    NO_LABEL,
-    Body,
-    Label,
-    Layer,
-    Op,
-    parse,
-)
-from tfinspect.graph.phases import settle_phases
+from tfinspect.graph.body import NO_LABEL, Body, Label, Layer, Op, parse
 from tfinspect.private import tf_private
 from tfinspect.record import CallKind, Node, Phase, Role
 
-READS = frozenset(
-    {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp"}
-)
-_WRITE_PREFIXES = (
-    "Assign",
-    "ResourceScatter",
-    "ResourceApply",
-    "ResourceSparseApply",
-    "ResourceStridedSliceAssign",
-    "RngReadAndSkip",
-    "RngSkip",
-    "ResourceCountUpTo",
-)
-_REPEATABLE = frozenset(
-    {"LookupTableSizeV2", "CollectiveAssignGroupV2", "CheckNumerics", "CheckNumericsV2"}
-)
 _RESOURCE = 20  # DT_RESOURCE
 _INT64 = 9  # DT_INT64, the state of a random generator
-_TABLE_WRITES = frozenset({"LookupTableInsertV2", "LookupTableRemoveV2", "LookupTableImportV2"})
 
 Effect = Literal["draw", "side_effect"]
-
-
-def writes_variable(op_type: str) -> bool:
-    return op_type.startswith(_WRITE_PREFIXES)
-
-
-def may_use_variables(op_type: str) -> bool:
-    """A collective's handle only orders it, and a dataset's function can do anything."""
-    is_stateful = tf_private.op_def(op_type).is_stateful and "Collective" not in op_type
-    return is_stateful or "Dataset" in op_type
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,14 +30,13 @@ class Place:
 
     @property
     def can_be_tapped(self) -> bool:
-        """Whether its results can leave the step as extra outputs. A handle never does,
-        nor a reserve output."""
+        """Whether its results can be extra outputs of the step. Handles and raw memory cannot."""
         has_reserves = self.op.facts.unwritten is not None
         return self.direct and _RESOURCE not in self.op.dtypes and not has_reserves
 
     @property
     def has_seeded_kernel(self) -> bool:
-        """XLA pays no heed to the seeds of stateful ops."""
+        """Whether it draws from a seeded stream. XLA ignores the seeds of stateful ops."""
         return not self.xla and bool(self.op.attrs.get("seed") or self.op.attrs.get("seed2"))
 
 
@@ -107,6 +66,7 @@ class Use(NamedTuple):
         return self.read_forward and not self.by_optimizer
 
     def joined(self, other: "Use") -> "Use":
+        """What two ops do with the resource, together."""
         return Use._make(mine or theirs for mine, theirs in zip(self, other, strict=True))
 
 
@@ -132,10 +92,10 @@ class Program:
                     pending.append(self.bodies[name])
         steps = [top]
         for body in steps:  # A `train_step` may be a `tf.function` of its own.
-            calls = (op for op in body.ops if op.type in CALLS)
+            calls = (op for op in body.ops if op.facts.control == "call")
             bare = (op for op in calls if not op.label.layers and op.label.phase is None)
             steps.extend(self.bodies[op.functions[0]] for op in bare)
-            settle_phases(body, kind)
+            _settle_phases(body, kind)
 
     @cached_property
     def places(self) -> list[Place]:
@@ -151,7 +111,7 @@ class Program:
                 label = op.label.inside(caller)
                 yield Place(op, body, label, path, direct, xla)
                 for name in op.functions:
-                    once = direct and op.type in CALLS
+                    once = direct and op.facts.control == "call"
                     yield from self._walk(self.bodies[name], label, (*path, op.name), once, xla)
 
     @cached_property
@@ -166,7 +126,7 @@ class Program:
 
     @cached_property
     def layers(self) -> dict[str, Layer]:
-        """By path, in order of execution."""
+        """The step's layers by path, in order of execution."""
         found: dict[str, Layer] = {}
         for label in {(p.label.layers, p.label.in_model): p.label for p in self.places}.values():
             for depth, layer in enumerate(label.layers, 1):
@@ -183,6 +143,7 @@ class Program:
         return "/".join(names) if len(names) > 1 else None
 
     def node(self, name: str, op_type: str, label: Label, loop: str | None = None) -> Node:
+        """What the record keeps about an op with this label."""
         return Node(
             name,
             op_type,
@@ -196,21 +157,21 @@ class Program:
 
     def effect(self, op: Op, body: Body) -> Effect | None:
         """Why an op must not simply run again: it draws a fresh value, or acts on the world."""
-        if op.type in CONTROL_FLOW or op.type in READS or op.type in _REPEATABLE:
+        facts = op.facts
+        if op.functions or facts.variable:
             return None
-        if writes_variable(op.type):
-            return None
-        if op.type.startswith("CudnnRNN"):  # Marked stateful, for the sake of its dropout.
+        if facts.repeatable:  # cuDNN's recurrent layers are, unless they have dropout.
             return "draw" if op.attrs.get("dropout") and "Backprop" not in op.type else None
-        if op.type == "LookupTableFindV2":
+        if facts.table == "find":
             return "draw" if self._writes_tables else None
-        if op.type in ALL_REDUCES:
+        if facts.all_reduce:
             return "draw" if self.crosses_workers(op, body) else None
         if not tf_private.op_def(op.type).is_stateful:
             return None
         return "draw" if op.outputs else "side_effect"
 
     def crosses_workers(self, all_reduce: Op, body: Body) -> bool:
+        """Whether an all-reduce may include replicas of other processes."""
         if all_reduce.type == "NcclAllReduce":
             return False
         group_size = body.constant(all_reduce.inputs[1])
@@ -218,7 +179,7 @@ class Program:
 
     @cached_property
     def _writes_tables(self) -> bool:
-        return any(place.op.type in _TABLE_WRITES for place in self.places)
+        return any(place.op.facts.table == "write" for place in self.places)
 
     @cached_property
     def uses(self) -> dict[int, Use]:
@@ -236,35 +197,44 @@ class Program:
             inputs = [handles.get(ref) for ref in op.inputs]
             if op.type in ("Identity", "IdentityN"):
                 handles.update(zip(op.outputs, inputs, strict=True))
-            elif op.type in CONTROL_FLOW:
-                passed = inputs[1:] if op.type in BRANCHES else inputs
+            elif op.functions:
+                passed = inputs[1:] if op.facts.control == "branch" else inputs
                 for name in op.functions:
                     results = self._follow(self.bodies[name], passed, op.label.inside(caller), uses)
                 handles.update(
-                    zip(op.outputs, inputs if op.type in LOOPS else results, strict=True)
+                    zip(op.outputs, inputs if op.facts.control == "loop" else results, strict=True)
                 )
-            elif may_use_variables(op.type):
+            elif _may_use_variables(op.type):
                 for position in _resources_among(op, inputs):
                     use = _use_by(op, op.label.inside(caller).phase)
                     uses[position] = uses.get(position, Use()).joined(use)
         return [handles.get(ref) for ref in body.returns]
 
 
+def _may_use_variables(op_type: str) -> bool:
+    """Whether an op may read or write a resource that it is given.
+
+    A collective's handle only orders it, whereas a dataset's function can do anything.
+    """
+    is_stateful = tf_private.op_def(op_type).is_stateful and "Collective" not in op_type
+    return is_stateful or "Dataset" in op_type
+
+
 def _resources_among(op: Op, inputs: Sequence[int | None]) -> list[int]:
-    """Of an unknown op's inputs, any may be one."""
-    if op.type in READS or writes_variable(op.type) or op.type.startswith("LookupTable"):
+    """The step's inputs that an op takes as resources. For an unknown op, any may be one."""
+    if op.facts.variable or op.facts.table:
         declared = zip(tf_private.op_def(op.type).input_arg, inputs, strict=False)
         inputs = [position for argument, position in declared if argument.type == _RESOURCE]
     return [position for position in inputs if position is not None]
 
 
 def _use_by(op: Op, phase: Phase | None) -> Use:
-    if op.type.startswith("LookupTable"):
-        finds = op.type == "LookupTableFindV2"
+    if op.facts.table:
+        finds = op.facts.table == "find"
         return Use(table=(op.attrs["Tin"], op.attrs["Tout"]) if finds else None)
-    if not (op.type in READS or writes_variable(op.type)):
+    if not op.facts.variable:
         return Use(written=True, opaque=True)
-    written = op.type not in READS
+    written = op.facts.variable == "write"
     return Use(
         dtype=_INT64 if op.type.startswith("Rng") else op.attrs.get("dtype", op.attrs.get("T", 0)),
         read_forward=phase in ("forward", "loss", None),
@@ -272,3 +242,37 @@ def _use_by(op: Op, phase: Phase | None) -> Use:
         by_optimizer=written and phase == "update",
         by_metric=written and phase == "metric",
     )
+
+
+def _settle_phases(body: Body, kind: CallKind) -> None:
+    """Give a phase to what a custom step computes outside any layer, loss, optimizer or metric.
+
+    The Python stack says nothing about such ops, so the phase follows from what they read: a
+    gradient, a metric, or the output of the last layer.
+    """
+    before_layer: set[str] = set()
+    for op in reversed(body.ops):
+        in_layer = op.label.layers and op.label.phase is None
+        if op.label.phase != "backward" and (in_layer or not before_layer.isdisjoint(op.outputs)):
+            before_layer.update(op.inputs)
+    trains = any(op.label.phase == "backward" for op in body.ops)
+    has_loss = trains or kind in ("fit", "evaluate")
+    after_layer: set[str] = set()
+    after_gradient: set[str] = set()
+    after_metric: set[str] = set()
+    for op in body.ops:
+        label = op.label
+        if label.phase is None and not label.layers and before_layer.isdisjoint(op.outputs):
+            if not after_gradient.isdisjoint(op.inputs):
+                op.label = label = replace(label, phase="update")
+            elif not after_metric.isdisjoint(op.inputs):
+                op.label = label = replace(label, phase="metric")
+            elif has_loss and not after_layer.isdisjoint(op.inputs):
+                op.label = label = replace(label, phase="loss")
+        if label.phase in ("backward", "update"):
+            if label.phase == "backward" or not after_gradient.isdisjoint(op.inputs):
+                after_gradient.update(op.outputs)
+        elif label.phase == "metric":
+            after_metric.update(op.outputs)
+        elif label.layers or label.phase == "loss" or not after_layer.isdisjoint(op.inputs):
+            after_layer.update(op.outputs)

@@ -15,13 +15,17 @@ from tfinspect.graph.labeller import Labeller
 from tfinspect.graph.own_random import own_random_streams
 from tfinspect.private import keras_private, tf_private
 from tfinspect.private.tf_private import Concrete, Graph, Tensor
+from tfinspect.record.ops import facts_of
 
 Labels = dict[str, list[Label]]
 """For each function's name, the labels of its nodes in order."""
 
 
 def trace(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Concrete | None:
-    """As `tf_private.concrete_for`. An error that the user's call would raise passes the guard."""
+    """The trace that a call would run, labelled as it is made. See `tf_private.concrete_for`.
+
+    An error that the user's own call would raise is marked as theirs, so that it passes the guard.
+    """
     try:
         return _labelled(function, args, kwargs)
     except _LabelError:
@@ -75,18 +79,12 @@ def _labelled(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Con
     return concrete
 
 
-_using_keras: WeakSet[Any] = WeakSet()
 _without_keras: WeakSet[Concrete] = WeakSet()
-
-
-def is_known_to_use_keras(function: Any) -> bool:
-    return function in _using_keras
 
 
 def uses_keras(function: Any, concrete: Concrete) -> bool:
     """Whether a layer made any op of this trace. It runs none of the user's code."""
     if concrete not in _without_keras and _has_layer(concrete.graph):
-        _using_keras.add(function)
         return True
     _without_keras.add(concrete)
     return False
@@ -111,9 +109,10 @@ def was_labelled(concrete: Concrete) -> bool:
 
 
 def labels_of(function: Any, concrete: Concrete) -> Labels:
-    """A trace that has run is never replaced, as that would restart its random kernels.
+    """The labels of a trace's ops, and of those in the functions that it calls.
 
-    If it was made unwatched, its labels come from a second trace, where the ops agree.
+    If the trace was made unwatched, they come from a second trace, where the ops agree. The first
+    is never replaced, as that would restart its random kernels.
     """
     source = concrete
     if not was_labelled(concrete):
@@ -132,13 +131,14 @@ def labels_of(function: Any, concrete: Concrete) -> Labels:
 
 
 def lines_of(concrete: Concrete) -> Labels:
-    """For a function that cannot be traced again, such as that of a dataset's `map`."""
+    """Labels with lines but no layers, for a function that cannot be traced again."""
     labels: Labels = {}
     _collect(tf_private.function_name(concrete), concrete.graph, concrete.graph, labels)
     return labels
 
 
 def _collect(name: str, graph: Graph, source: Graph | None, labels: Labels) -> None:
+    """Add the labels of `graph` and its functions, taking them from `source` where it has them."""
     inputs = {tensor.op for tensor in graph.inputs}
     ops = [op for op in graph.get_operations() if op not in inputs]
     twins = {} if source is None else {op.name: op for op in source.get_operations()}
@@ -160,15 +160,6 @@ def _collect(name: str, graph: Graph, source: Graph | None, labels: Labels) -> N
 
 
 def _functions(op: Any) -> list[str]:
-    if op.type.endswith("Case"):
-        return [branch.name for branch in op.get_attr("branches")]
-    for suffix, attrs in (
-        ("PartitionedCall", ["f"]),
-        ("While", ["cond", "body"]),
-        ("ReduceDataset", ["f"]),
-        ("ScanDataset", ["f"]),
-        ("If", ["then_branch", "else_branch"]),
-    ):
-        if op.type.endswith(suffix):
-            return [op.get_attr(attr).name for attr in attrs]
-    return []
+    """The names of the functions that a graph op runs."""
+    attrs = [op.get_attr(name) for name in facts_of(op.type).functions]
+    return [function.name for function in tf.nest.flatten(attrs)]

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import tensorflow as tf
 
-from tfinspect.graph.body import CALLS, LOOPS, Body, Op
+from tfinspect.graph.body import Body, Op
 from tfinspect.graph.program import Program
 from tfinspect.private import tf_private
 from tfinspect.private.tf_private import FunctionDef, NodeDef
@@ -19,7 +19,10 @@ _RESOURCE = tf.resource.as_datatype_enum
 
 
 class Tap(NamedTuple):
-    """A tensor inside a step, reached through plain calls only, unless it is tested for NaN."""
+    """A tensor inside a step that is to leave it as an extra output, or to be fed from outside.
+
+    `path` names the calls that lead to it. Only a test for NaN can leave a loop or a branch.
+    """
 
     path: tuple[str, ...]
     ref: str
@@ -53,6 +56,7 @@ class Variant:
     def _copy(
         self, function: str, body: Body, path: tuple[str, ...], caller: Op | None = None
     ) -> tuple[str, list[tuple[Tap, int]], list[tuple[Tap, int]]]:
+        """Register a changed copy of one function. Gives its name, its taps and its feeds."""
         definition = tf_private.new_function_def()
         definition.CopyFrom(tf_private.function_def(function))
         definition.signature.name = f"{function}_watched{next(_numbers)}"
@@ -72,7 +76,7 @@ class Variant:
                         name, self._program.bodies[name], inner, op
                     )
                     _rename_function(node, name, copy)
-                if op.type in CALLS:
+                if op.facts.control == "call":
                     _widen_call(node, op, [(take(*feed), feed[1]) for feed in inner_feeds])
                     node.attr["Tout"].list.type.extend(dtype for _, dtype in inner_taps)
                 elif inner_taps:
@@ -89,7 +93,7 @@ class Variant:
         for tap in self._wanted[0]:
             if tap.path == path and tap.function in ("", function):
                 given[tap] = _in_form(definition, tap, dtypes[tap.ref])
-        if caller is None or caller.type in CALLS:
+        if caller is None or caller.facts.control == "call":
             taps = [(tap, _add_output(definition, *tensor)) for tap, tensor in given.items()]
         else:
             taps = [(tap, _BOOL) for tap in self._wanted[0] if tap.path[: len(path)] == path]
@@ -115,7 +119,7 @@ class Variant:
 
 
 def _declared_shape(body: Body, ref: str) -> Any:
-    """What an iterator says of its tensor. Grappler's rewrites, and so numbers, depend on it."""
+    """The shape that an iterator declares for a tensor. Grappler's rewrites depend on it."""
     maker = body.makers[ref]
     shapes = maker.attrs.get("output_shapes")
     return shapes[maker.outputs.index(ref)].as_proto() if shapes else None
@@ -184,8 +188,11 @@ def _add_nan_test(definition: FunctionDef, ref: str, dtype: int) -> str:
 def _hand_on_test(
     definition: FunctionDef, test: tuple[str, int] | None, caller: Op, function: str
 ) -> None:
-    """A branch without the test gives false. A loop carries whether it has ever been true."""
-    if caller.type in LOOPS:
+    """Make a test for NaN an output of a branch or of a loop's function.
+
+    A branch without the test gives false. A loop carries whether it has ever been true.
+    """
+    if caller.facts.control == "loop":
         so_far = _add_input(definition, _BOOL, tf.TensorShape([]).as_proto())
         if function == caller.attrs["body"]:
             either = test and f"{_new_node(definition, 'LogicalOr', so_far, test[0]).name}:z:0"
@@ -195,10 +202,12 @@ def _hand_on_test(
 
 
 def _widen_loop_or_branch(definition: FunctionDef, node: NodeDef, op: Op, tests: int) -> None:
-    if op.type in LOOPS:
+    """Give the op that many more boolean outputs."""
+    is_loop = op.facts.control == "loop"
+    if is_loop:
         starts = [_add_constant(definition, False, _BOOL)] * tests
         node.input[:] = [*op.inputs, *starts, *(f"^{name}" for name in op.after)]
-    node.attr["T" if op.type in LOOPS else "Tout"].list.type.extend([_BOOL] * tests)
+    node.attr["T" if is_loop else "Tout"].list.type.extend([_BOOL] * tests)
     if len(op.attrs.get("output_shapes", ())) == len(op.outputs):
         node.attr["output_shapes"].list.shape.extend([tf.TensorShape([]).as_proto()] * tests)
     node.attr.pop("_output_shapes", None)
@@ -227,7 +236,10 @@ def _become_no_op(node: NodeDef, op: Op) -> None:
 
 
 def _become_sum(definition: FunctionDef, node: NodeDef, all_reduce: Op) -> str:
-    """A collective that fails aborts all later ones of the process, so a rerun runs none."""
+    """Replace an all-reduce with a plain sum over this process's replicas.
+
+    A collective that fails aborts all later ones of the process, so a rerun must run none.
+    """
     dtype, count = all_reduce.dtypes[0], len(all_reduce.peers)
     _become_no_op(node, all_reduce)
     node.op, node.input[:] = "AddN", [*all_reduce.peers, *node.input]

@@ -15,10 +15,10 @@ from tfinspect.execute.executable import Rerun
 from tfinspect.execute.job import Job
 from tfinspect.execute.snapshot import Snapshot
 from tfinspect.execute.variables import Variables, non_finite, worsened
-from tfinspect.graph.program import writes_variable
 from tfinspect.monitor.window import Fault
 from tfinspect.private import data_private
 from tfinspect.record import Harm, Symptom
+from tfinspect.record.ops import facts_of
 from tfinspect.samples.pipeline import stateless
 
 _SECONDS_MOST = 60.0
@@ -40,7 +40,7 @@ def narrowed(fault: Fault, variables: Variables) -> Fault:
         return fault
     dataset = tf.data.experimental.from_variant(body.dataset, body.spec)
     op_types = _op_types(dataset)
-    if any(_HAS_EFFECTS.search(kind) or writes_variable(kind) for kind in op_types):
+    if any(_HAS_EFFECTS.search(kind) or facts_of(kind).variable == "write" for kind in op_types):
         return fault
     # In another order the weights would take a way that they never took, so they stay as they are.
     in_order = not (any(map(_MAY_DIFFER.search, op_types)) or body.executable.draws)

@@ -12,9 +12,9 @@ import tensorflow as tf
 from tfinspect import stack
 from tfinspect.execute.variables import Variables, Weights, non_finite
 from tfinspect.graph import sites
-from tfinspect.graph.program import READS, writes_variable
 from tfinspect.private import keras_private, tf_private
 from tfinspect.record import Harm, Writer
+from tfinspect.record.ops import facts_of
 
 _STEPS_REMEMBERED = 1024
 
@@ -70,9 +70,9 @@ class Ledger:
 
     def hear(self, op_type: str, inputs: Sequence[Any]) -> None:
         """Take note of an eager op. A function that is handed a variable may write it."""
-        if op_type in READS:
+        if (access := facts_of(op_type).variable) == "read":
             return
-        is_write = writes_variable(op_type)
+        is_write = access == "write"
         for path in filter(None, map(self._variables.path_of, inputs)):
             self._touched.add(path)
             if is_write and self._variables[path].use.role != "metric":

@@ -17,8 +17,8 @@ from tfinspect.execute.variables import is_finite
 from tfinspect.graph.variants import Tap
 from tfinspect.monitor.window import Ran, Window
 from tfinspect.private import tf_private
-from tfinspect.replay import draws
-from tfinspect.replay.draws import StreamPosition
+from tfinspect.replay import kernels
+from tfinspect.replay.kernels import StreamPosition
 
 _SEARCH_SECONDS = 5.0
 
@@ -66,7 +66,7 @@ class _Stream:
         self._places = {
             Tap(place.path, place.op.outputs[0]): place
             for place in executable.program.places
-            if place.op.type in draws.STATELESS and place.direct and place.has_seeded_kernel
+            if place.op.type in kernels.STATELESS and place.direct and place.has_seeded_kernel
         }
         self._computable = self._places.keys() == set(executable.draws)
         self._shapes: dict[int, dict[Tap, tuple[int, ...]]] = {}
@@ -97,7 +97,7 @@ class _Stream:
             return  # A NaN would fit too much.
         size, deadline = self._first.steps[0].job.rows or 1, time.perf_counter() + _SEARCH_SECONDS
         # A trace for batches of any size has seen the partial ones too.
-        fixed = all(draws.has_fixed_shape(p.op, p.body) for p in self._places.values())
+        fixed = all(kernels.has_fixed_shape(p.op, p.body) for p in self._places.values())
         for rows in range(self._steps_before * size, 0, -size if fixed else -1):
             if time.perf_counter() > deadline:
                 return
@@ -121,7 +121,7 @@ class _Stream:
             self._shapes[ran.job.rows] = {tap: tf_private.shape_of(t) for tap, t in tapped.items()}
         position, shapes = self._position(ran, offset), self._shapes[ran.job.rows]
         return {
-            tap: draws.drawn_at(position, place.op, place.body, shapes[tap])
+            tap: kernels.drawn_at(position, place.op, place.body, shapes[tap])
             for tap, place in self._places.items()
         }
 

@@ -24,7 +24,10 @@ FunctionDef = Any
 
 
 def _module(name: str) -> Any:
-    """TensorFlow has loaded them all. One that has moved fails when it is used, under the guard."""
+    """One of TensorFlow's modules, which it has all loaded.
+
+    If a release has moved it, that fails only when it is used, under the guard.
+    """
     return sys.modules.get(f"tensorflow.{name}")
 
 
@@ -49,6 +52,7 @@ nest = _module("python.util.nest")
 
 
 def _custom_gradient_of(op: Any, gradient: Callable[..., Any], *incoming: Any) -> Any:
+    """Call a custom gradient from a frame in which the labeller can see its op."""
     return gradient(*incoming)
 
 
@@ -136,7 +140,7 @@ def shape_of(tensor: Tensor) -> tuple[int, ...]:
 
 
 serial_of: Callable[[Tensor], int] = operator.attrgetter("_id")
-"""Unlike `id`, never given to a later tensor."""
+"""A number for an eager tensor. Unlike `id`, it is never given to a later tensor."""
 
 
 def new_function_def() -> FunctionDef:
@@ -155,7 +159,7 @@ def register_function(definition: FunctionDef, owner: object) -> None:
 
 
 def run_function(name: str, outputs: int, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """The call options are what switches Grappler on, so they are needed for the same numbers."""
+    """Run a registered function with the options of a real call, which switch Grappler on."""
     options = context.context().function_call_options.as_attrs()
     return run_op(name, outputs, inputs, tuple(itertools.chain.from_iterable(options.items())))
 
@@ -192,6 +196,7 @@ def concrete_for(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
 def flat_arguments(
     function: Any, concrete: Concrete, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> list[Tensor]:
+    """The tensors that a call with these arguments hands to a trace, without its captures."""
     bound = function_type_utils.canonicalize_function_inputs(
         args, kwargs, function._function_type, function._default_values
     )
@@ -214,7 +219,7 @@ def fresh_twin(function: Any) -> Any:
 
 
 def kept_with(owner: Any, make: Callable[[], Any]) -> Any:
-    """One twin for a function or a trace, so that a later call need not trace it again.
+    """A twin of a function or a trace that is made once, and kept on its owner.
 
     A twin refers to its owner, so a table with weak keys would keep both for ever.
     """
@@ -249,7 +254,7 @@ def called_graph(graph: Graph, name: str) -> Graph | None:
 
 
 def replica_of_this_thread() -> int | None:
-    """`MirroredStrategy` traces each replica on a thread of its own."""
+    """The replica that is being traced. `MirroredStrategy` has a thread for each."""
     return getattr(threading.current_thread(), "replica_id", None)
 
 

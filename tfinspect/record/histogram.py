@@ -20,7 +20,10 @@ _MOST_STRINGS = 12
 
 
 def histogram(array: Array, summary: Summary) -> dict[str, Any]:
-    """Bars sit at 0, 1, 2 and so on, and `ticks` name some: no value is too large to draw."""
+    """The bars of a tensor's histogram, as plain data for the view.
+
+    Bars sit at 0, 1, 2 and so on, and `ticks` name some of them, so no value is too large to draw.
+    """
     if not is_numeric(array):
         common = Counter(array.reshape(-1).tolist()).most_common(_MOST_STRINGS)
         return _named([cell_text(value) for value, _ in common], [n for _, n in common], summary)
@@ -35,8 +38,8 @@ def histogram(array: Array, summary: Summary) -> dict[str, Any]:
         bins = int(high - low) + 1
         labels = [number(low + offset, 12) for offset in range(bins)]
         return _named(labels, _count(array, low, high, bins, summary), summary)
-    shares = np.linspace(0, 1, _BINS + 1)
-    edges = (low * (1 - shares) + high * shares).tolist()
+    fractions = np.linspace(0, 1, _BINS + 1)
+    edges = (low * (1 - fractions) + high * fractions).tolist()
     digits = next((d for d in range(3, 17) if number(low, d) != number(edges[4], d)), 17)
     names = [number(edge, digits) for edge in edges]
     return {
@@ -82,11 +85,12 @@ def figure(array: Array, summary: Summary, title: str) -> Figure:
 
 
 def _plain(text: str) -> str:
-    """Plotly reads a few HTML tags in its labels. A user's names and strings must stay text."""
+    """Escape a label. Plotly reads a few HTML tags, but a user's strings must stay text."""
     return escape(text, quote=False)
 
 
 def _named(labels: list[str], counts: list[int], summary: Summary) -> dict[str, Any]:
+    """A histogram with one bar for each label."""
     every = max(1, -(-len(labels) // 6))
     ticks = [{"at": n, "text": labels[n]} for n in range(0, len(labels), every)]
     return {"counts": counts, "labels": labels, "ticks": ticks, "special": _special(summary)}
@@ -98,7 +102,10 @@ def _special(summary: Summary) -> list[dict[str, Any]]:
 
 
 def _count(array: Array, low: float, high: float, bins: int, summary: Summary) -> list[int]:
-    """Several times faster than `np.histogram`, which also overflows on the widest ranges."""
+    """How many finite values fall into each bin.
+
+    This is several times faster than `np.histogram`, which also overflows on the widest ranges.
+    """
     flat = array.reshape(-1)
     counts = np.zeros(bins + 1, np.int64)
     unit = max(abs(low), abs(high))

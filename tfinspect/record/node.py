@@ -23,7 +23,7 @@ class Site:
 
 @dataclass(frozen=True, slots=True)
 class Node:
-    """One op of a step. Its name is unique there; inside a loop it runs many times."""
+    """One op of a step, as the record keeps it. Inside a loop it runs many times."""
 
     name: str
     op_type: str

@@ -59,6 +59,7 @@ def as_real(array: Array) -> Array:
 
 
 def summarise(array: Array) -> Summary:
+    """Count and describe an array's elements in one pass through memory."""
     if array.size == 0 or not is_numeric(array):
         return Summary(array.size)
     flat = array.reshape(-1)

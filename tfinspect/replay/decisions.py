@@ -24,7 +24,7 @@ def decides(op: Op) -> bool:
     if op.type == "Cast":
         source, target = (tf.as_dtype(op.attrs[name]) for name in ("SrcT", "DstT"))
         return bool(source.is_floating and target.is_integer)
-    return facts_of(op.type).decision is not None
+    return op.facts.decision is not None
 
 
 def marks(output: Output, births: Sequence[Birth], phase: Phase) -> dict[Decision, Array]:
@@ -49,7 +49,7 @@ def used_as_masks(output: Output) -> Iterator[Decision]:
 
     In `where(depth > 0, depth, 0)` the comparison is the user's test for a missing value.
     """
-    facts = facts_of(output.op.type)
+    facts = output.op.facts
     if facts.drops or facts.indexing:
         dropped = {birth for read in output.inputs for birth in read.taint}
         dropped -= output.value.taint.keys()
@@ -65,7 +65,7 @@ def times_zero(output: Output, births: Sequence[Birth]) -> frozenset[int]:
     """
     zeroed, alive = set[int](), set[int]()
     for position, read in enumerate(output.inputs):
-        factor = output.inputs[1 - position] if facts_of(output.op.type).zero_masks else None
+        factor = output.inputs[1 - position] if output.op.facts.zero_masks else None
         for birth in read.taint:
             is_zeroed = birth in read.times_zero
             if not is_zeroed and factor and factor.summary and factor.summary.zero:
@@ -94,7 +94,7 @@ def _made(
 
 def _may_swallow(output: Output) -> bool:
     """Whether a finite element of this output may have been made out of a NaN."""
-    facts, inputs = facts_of(output.op.type), output.inputs
+    facts, inputs = output.op.facts, output.inputs
     if facts.tests_for_nan or (facts.passes == "test" and _are_same(inputs)):  # As in x != x.
         return False
     holds_no_nan = output.array.dtype.kind in "biuO" and len(output.op.outputs) == 1
@@ -114,7 +114,7 @@ def _handed_on(output: Output) -> Iterator[tuple[Decision, Array]]:
 
 def _counts(output: Output, position: int) -> Array:
     """Where an input has any effect. Unlike a NaN, a finite value is dropped by a mask of 0."""
-    if facts_of(output.op.type).zero_masks:
+    if output.op.facts.zero_masks:
         other = output.inputs[1 - position]
         unsure = np.logical_or.reduce(list(other.decided.values()))
         return np.asarray((tf_private.view(other.tensor) != 0) | unsure)

@@ -7,10 +7,12 @@ import numpy as np
 
 from tfinspect.graph.body import Op
 from tfinspect.record import Array
-from tfinspect.record.ops import Indexing, facts_of
+from tfinspect.record.ops import Indexing
 
 
 class Stray(NamedTuple):
+    """The indices of an op that are out of range, with the first of them and its bound."""
+
     where: Array
     """A mask over the index operand."""
     value: int
@@ -19,7 +21,7 @@ class Stray(NamedTuple):
 
 def indexings(op: Op) -> Iterator[Indexing]:
     """The inputs of an op whose indices must be in range."""
-    indexing = facts_of(op.type).indexing
+    indexing = op.facts.indexing
     while indexing and op.attrs.get("bad_indices_policy") not in ("IGNORE", b"IGNORE"):
         yield indexing
         indexing = indexing.also
@@ -33,7 +35,7 @@ def operands_needed(indexing: Indexing) -> list[tuple[int, bool]]:
 
 
 def strays(op: Op, indexing: Indexing, operand: Callable[[int, bool], Array]) -> Stray | None:
-    """`operand(slot, shape_only)` gives an input's value or its shape."""
+    """Find an op's bad indices. `operand(slot, shape_only)` gives an input's value or its shape."""
     indices, sizes, *axis = (operand(*needed) for needed in operands_needed(indexing))
     if indices.size == 0:
         return None

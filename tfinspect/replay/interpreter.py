@@ -8,18 +8,16 @@ from typing import NoReturn
 import tensorflow as tf
 
 from tfinspect.graph import patterns
-from tfinspect.graph.body import ALL_REDUCES, BRANCHES, CALLS, LOOPS, Op
-from tfinspect.graph.program import READS, Program
+from tfinspect.graph.body import Op
+from tfinspect.graph.program import Program
 from tfinspect.graph.variants import Tap
 from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Tensor
-from tfinspect.record.ops import facts_of
-from tfinspect.replay import decisions, draws, kernels
+from tfinspect.replay import decisions, kernels
 from tfinspect.replay.observer import Frame, Observer
 from tfinspect.replay.recorder import ITERATIONS_KEPT, Recorder
 from tfinspect.replay.value import Value
 
-_UPDATES = {"AssignAddVariableOp": "AddV2", "AssignSubVariableOp": "Sub"}
 _SMALL_CONSTANT = 64
 
 
@@ -44,6 +42,7 @@ class Interpreter:
         """A check of the user's that a non-finite value made raise, and what it tested."""
 
     def run(self, frame: Frame, arguments: Sequence[Value]) -> list[Value]:
+        """Run a function's body, and give its results."""
         body = frame.body
         if body.xla:
             frame = replace(frame, xla=True)
@@ -63,8 +62,8 @@ class Interpreter:
         return [values[ref] for ref in body.returns]
 
     def _run_unused(self, op: Op, frame: Frame, values: dict[str, Value]) -> None:
-        """TensorFlow prunes it, but a named identity there may be just what someone looks for."""
-        if op.functions or facts_of(op.type).indexing or tf_private.op_def(op.type).is_stateful:
+        """Run an op that TensorFlow prunes, since a named identity there may be searched for."""
+        if op.functions or op.facts.indexing or tf_private.op_def(op.type).is_stateful:
             return
         inputs = [values[ref] for ref in op.inputs]
         try:
@@ -74,11 +73,11 @@ class Interpreter:
 
     def _run_op(self, op: Op, frame: Frame, values: dict[str, Value]) -> list[Value]:
         inputs = [values[ref] for ref in op.inputs]
-        if op.type in CALLS:
+        if op.facts.control == "call":
             return self.run(self._enter(op, frame, op.functions[0]), inputs)
-        if op.type in LOOPS:
+        if op.facts.control == "loop":
             return self._run_loop(op, frame, inputs)
-        if op.type in BRANCHES:
+        if op.facts.control == "branch":
             given = self.run(self._enter(op, frame, _branch(op, inputs[0].tensor)), inputs[1:])
             return [replace(v, decided=decisions.everywhere(v, inputs[0])) for v in given]
         raises = op.type == "Assert" and not frame.xla and not _is_true(inputs[0].tensor)
@@ -93,7 +92,7 @@ class Interpreter:
             self._end(f"{op.type}, which writes variables in a function that cannot be followed")
         if effect == "side_effect" or op.type == "NoOp":
             return []
-        if op.type in ALL_REDUCES:
+        if op.facts.all_reduce:
             return self._run_all_reduce(op, frame, [values[ref] for ref in op.peers])
         if effect == "draw":
             return self.observer.outputs(op, frame, inputs, self._draw(op, frame, inputs), True)
@@ -105,7 +104,7 @@ class Interpreter:
             return self.run_plain(op, frame, inputs)
         except tf.errors.OpError as error:
             reason = error.message.splitlines()[0].rpartition("}} ")[2]
-            if op.type.startswith("CheckNumerics"):
+            if op.facts.check:
                 self.failed_check = op, inputs[0]
             self.observer.failed(op, frame, inputs)
             self._end(f"{op.type} ({op.name}), which fails: {reason}")
@@ -115,8 +114,9 @@ class Interpreter:
         raise StopReplayError from None
 
     def _enter(self, op: Op, frame: Frame, function: str) -> Frame:
+        """The frame in which an op runs one of its functions."""
         # The ops of a loop or a branch already have its name in theirs; those of a call do not.
-        prefix = f"{self.observer.name(op, frame)}/" if op.type in CALLS else frame.prefix
+        prefix = f"{self.observer.name(op, frame)}/" if op.facts.control == "call" else frame.prefix
         return replace(
             frame,
             body=self._program.bodies[function],
@@ -159,7 +159,7 @@ class Interpreter:
         return self.observer.outputs(op, frame, inputs, results)
 
     def _constant(self, op: Op) -> Tensor:
-        """Thousands of a step's constants are the same few numbers."""
+        """A constant's value. Thousands are the same few numbers, so those are made once."""
         value = op.attrs["value"]
         key = value.SerializeToString() if value.ByteSize() <= _SMALL_CONSTANT else op
         if key not in self._constants:
@@ -169,16 +169,23 @@ class Interpreter:
     def run_kernel(
         self, op: Op, frame: Frame, inputs: Sequence[Value], tensors: Sequence[Tensor]
     ) -> list[Tensor]:
-        facts = facts_of(op.type)
+        """Run an op as the real step's device would, and note any index that is out of range."""
+        facts, faults = op.facts, self._recorder.index_faults
         fault = self.observer.check_indices(op, frame, inputs)
-        if fault and not (frame.xla and facts.causes):  # There, a bad index gives NaN instead.
-            self._recorder.index_faults.append(fault)
+        # Some ops give NaN for a bad index, under XLA or on a GPU. That NaN is then the fault.
+        if fault and not facts.causes:
+            faults.append(fault)
         if not frame.xla:
-            return kernels.run(op, tensors)
-        minds_nan = facts.xla_differs or decisions.decides(op)
-        meets_nan = minds_nan and any(v.summary and v.summary.nan for v in inputs)
+            try:
+                return kernels.run(op, tensors)
+            except tf.errors.OpError:
+                if fault and facts.causes:
+                    faults.append(fault)
+                raise
+        may_differ = facts.xla_differs or decisions.decides(op)
+        differs = may_differ and any(v.summary and v.summary.non_finite for v in inputs)
         # A GPU's plain kernels do not raise for a bad index, and give other results than XLA.
-        if facts.xla_differs != "always" and not meets_nan and not fault:
+        if facts.xla_differs != "always" and not differs and not fault:
             try:
                 return kernels.run(op, tensors)
             except tf.errors.OpError:
@@ -186,6 +193,7 @@ class Interpreter:
         return kernels.run_compiled(op, tensors)
 
     def _run_on_variables(self, op: Op, frame: Frame, inputs: list[Value]) -> list[Value]:
+        """Run an op that reads or writes variables, on the replay's copies of them."""
         slots = [value.slot for value in inputs if value.slot]
         if op.type == "ReadVariableOp":
             return [self.observer.read(op, frame, slots[0])]
@@ -197,8 +205,8 @@ class Interpreter:
         results: list[Tensor] = []
         if op.type == "AssignVariableOp":
             operands, written = operands[1:], [operands[1].tensor]
-        elif op.type in _UPDATES:
-            written = [kernels.run_as(_UPDATES[op.type], [value.tensor for value in operands])]
+        elif op.facts.assigns:
+            written = [kernels.run_as(op.facts.assigns, [value.tensor for value in operands])]
         else:
             tensors = [kernels.new_variable(v.slot.tensor) if v.slot else v.tensor for v in inputs]
             results = self.run_kernel(op, frame, operands, tensors)
@@ -206,33 +214,32 @@ class Interpreter:
             written = [
                 kernels.read(handle, slot.tensor.dtype.as_datatype_enum)
                 for handle, slot in zip(handles, slots, strict=True)
-                if op.type not in READS
+                if op.facts.variable != "read"
             ]
         for slot, tensor in zip(slots, written, strict=False):
             slot.value = self.observer.outputs(op, frame, operands, [tensor], True, slot.name)[0]
             slot.tensor, slot.written = tensor, True
         return self.observer.outputs(op, frame, operands, results, variable=slots[0].name)
 
-    def _run_all_reduce(self, op: Op, frame: Frame, shares: list[Value]) -> list[Value]:
-        """Never the real kernel: it would wait for the other workers for ever."""
+    def _run_all_reduce(self, op: Op, frame: Frame, terms: list[Value]) -> list[Value]:
+        """Add up the replicas' terms. The real kernel would wait for other workers for ever."""
         total = self._known.get(Tap(frame.path, op.outputs[0]))
         if total is None:
-            if len(shares) < self._program.replicas or self._program.crosses_workers(
-                op, frame.body
-            ):
+            if len(terms) < self._program.replicas or self._program.crosses_workers(op, frame.body):
                 self._recorder.note(
                     "An all-reduce was replayed without the other replicas' shares."
                 )
-            total = kernels.run_as("AddN", [share.tensor for share in shares], N=len(shares))
+            total = kernels.run_as("AddN", [term.tensor for term in terms], N=len(terms))
             if op.attrs.get("final_op") == b"Div":
-                total /= len(shares)
-        return self.observer.outputs(op, frame, shares, [total])
+                total /= len(terms)
+        return self.observer.outputs(op, frame, terms, [total])
 
     def _draw(self, op: Op, frame: Frame, inputs: list[Value]) -> list[Tensor]:
+        """What a stateful op gave in the real step or, if that is unknown, a fresh result."""
         taps = [Tap(frame.path, ref) for ref in op.outputs]
-        if isinstance(position := self._known.get(taps[0]), draws.StreamPosition):
+        if isinstance(position := self._known.get(taps[0]), kernels.StreamPosition):
             shape = tf_private.view(inputs[0].tensor).tolist()
-            return [draws.drawn_at(position, op, frame.body, shape)]
+            return [kernels.drawn_at(position, op, frame.body, shape)]
         if taps[0] in self._known:
             return [self._known[tap] for tap in taps]
         keys = [(tap, frame.iterations) for tap in taps]

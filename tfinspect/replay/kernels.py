@@ -1,30 +1,41 @@
-"""Run one op by itself, with the plain kernel or as XLA compiles it."""
+"""Run one op by itself, with the plain kernel or as XLA compiles it, on resources of our own."""
 
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tfinspect.graph.body import Op
+from tfinspect.graph.body import Body, Op
 from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Tensor
 from tfinspect.record import Array
 
+STATELESS = {
+    "RandomUniform": tf.raw_ops.StatelessRandomUniformV2,
+    "RandomStandardNormal": tf.raw_ops.StatelessRandomNormalV2,
+    "TruncatedNormal": tf.raw_ops.StatelessTruncatedNormalV2,
+}
+"""For each seeded op whose draws can be worked out, the stateless op that gives the same."""
+_PHILOX = 1
+
 
 def run(op: Op, inputs: Sequence[Tensor], **changed: Any) -> list[Tensor]:
+    """Run an op's plain kernel. `changed` overrides some of its attributes."""
     attrs = tuple(itertools.chain.from_iterable((op.attrs | changed).items()))
     with _on_device_for(inputs, op):
         return tf_private.run_op(op.type, len(op.outputs), inputs, attrs)
 
 
 def move(op: Op, inputs: Sequence[Tensor], marks: Mapping[int, Array], slot: int) -> Array | None:
-    """Let an op that copies elements copy whole numbers instead. Unmarked inputs hold 0.
+    """Run an op that moves elements on `marks`, whole numbers by input, to see where they go.
 
-    `None` if no marked input is one that it copies, or for an index that only XLA lets pass.
+    Unmarked inputs hold 0. Gives `None` if the op moves no marked input, or for an index that only
+    XLA lets pass.
     """
     signature = tf_private.op_def(op.type)
     kind = signature.output_arg[0].type_attr
@@ -50,13 +61,14 @@ def move(op: Op, inputs: Sequence[Tensor], marks: Mapping[int, Array], slot: int
 
 
 def run_as(op_type: str, inputs: Sequence[Tensor], **attrs: Any) -> Tensor:
-    """An op with one output, whose type attribute `T` is that of its first input."""
+    """Run an op by its type. It has one output, and `T` is its first input's dtype."""
     flat = ("T", inputs[0].dtype.as_datatype_enum, *itertools.chain.from_iterable(attrs.items()))
     with _on_device_for(inputs):
         return tf_private.run_op(op_type, 1, inputs, flat)[0]
 
 
 def run_compiled(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Run an op as XLA compiles it by itself."""
     assert op.proto is not None  # Only traced ops run under XLA.
     attrs = tuple(
         (k, v.SerializeToString()) for k, v in sorted(op.proto.attr.items()) if k[0] != "_"
@@ -103,7 +115,7 @@ class Table:
 
 
 def on_device_of(tensor: Tensor) -> Any:
-    """An op that is made outside this runs on device 0, and copies its inputs there."""
+    """A scope for a tensor's device. Outside one, ops run on device 0 and copy inputs there."""
     return tf.device(tensor.backing_device.rpartition("/")[2])
 
 
@@ -122,9 +134,12 @@ def _on_device_for(inputs: Sequence[Tensor], op: Op | None = None) -> Any:
     return on_device_of(max(placed, key=tf_private.count_of))
 
 
-def new_variable(value: Tensor) -> Tensor:
-    """The handle of a variable that nothing else knows. It shares `value` until it is written."""
-    with on_device_of(value):
+def new_variable(value: Tensor, device: str | None = None) -> Tensor:
+    """The handle of a variable that nothing else knows, by default on its value's device.
+
+    It shares the memory of `value` until it is written.
+    """
+    with tf.device(device.rpartition("/")[2]) if device else on_device_of(value):
         name = tf_private.anonymous_name()
         handle = tf.raw_ops.VarHandleOp(dtype=value.dtype, shape=value.shape, shared_name=name)
     write(handle, value)
@@ -137,11 +152,44 @@ def empty_variable(dtype: tf.DType = tf.int32) -> Tensor:
 
 
 def write(handle: Tensor, value: Tensor) -> None:
-    """For a variable of tfinspect's own: no open call hears of it."""
+    """Write a variable of tfinspect's own. Op callbacks, and so open calls, do not hear of it."""
     attrs = "dtype", value.dtype.as_datatype_enum
     tf_private.run_op("AssignVariableOp", 0, [handle, value], attrs)
 
 
 def read(handle: Tensor, dtype: int) -> Tensor:
-    """No copy is made until the variable is next written."""
+    """A variable's value. No copy is made until the variable is next written."""
     return tf_private.run_op("ReadVariableOp", 1, [handle], ("dtype", dtype))[0]
+
+
+class StreamPosition(NamedTuple):
+    """How many steps and rows a trace had run before one step, and that step's own rows."""
+
+    steps: int
+    rows: int
+    own_rows: int
+
+
+def has_fixed_shape(op: Op, body: Body) -> bool:
+    """Whether a random op draws as much at every step. If not, that grows with the batch."""
+    return body.constant(op.inputs[0]) is not None
+
+
+def drawn_at(position: StreamPosition, op: Op, body: Body, shape: Sequence[int]) -> Tensor:
+    """What a seeded `tf.random` op drew at a step, worked out from its place in its stream.
+
+    Its kernel is a counter-based generator: the draw equals the stateless op's, at a counter that
+    has moved on by 256 for each element drawn before.
+    """
+    count = math.prod(shape)
+    if position.own_rows and not has_fixed_shape(op, body):
+        before = count * position.rows // position.own_rows
+    else:
+        before = count * position.steps
+    return STATELESS[op.type](
+        shape=tf.constant(shape, tf.int64),
+        key=np.array([op.attrs["seed"]], np.int64).view(np.uint64),
+        counter=np.array([256 * before, op.attrs["seed2"]], np.int64).view(np.uint64),
+        alg=_PHILOX,
+        dtype=op.attrs["dtype"],
+    )

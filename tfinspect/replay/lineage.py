@@ -3,6 +3,7 @@
 Doing this while the values are at hand is what lets blame work later without them.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,12 +13,15 @@ import numpy as np
 from tfinspect.graph.body import Op
 from tfinspect.private import tf_private
 from tfinspect.record import Array, Birth, as_real, is_numeric
-from tfinspect.record.ops import Flow, facts_of
-from tfinspect.replay import cells, kernels, rows
+from tfinspect.record.ops import Flow
+from tfinspect.replay import kernels, rows
 from tfinspect.replay.value import Taint, Value
 
 BIRTHS_MOST = 6
 """How many births of NaNs, and how many of infinities, are followed through one tensor."""
+_COLUMNS_MOST = 1 << 12
+_CELLS_MOST = 1 << 18
+_SOURCES_MOST = 4
 _EVERYWHERE = np.ones((), bool)
 
 
@@ -35,11 +39,14 @@ class Output:
     def flow(self) -> Flow:
         if self.op.type == "BiasAdd" and self.op.attrs.get("data_format") in ("NCHW", b"NCHW"):
             return "mix"
-        return facts_of(self.op.type).flow
+        return self.op.facts.flow
 
 
 def trace_back(output: Output, births: list[Birth], source: Any) -> Taint:
-    """Account for an output's non-finite elements. New births are added to `births`."""
+    """The birth of each non-finite element of an output. New births are added to `births`.
+
+    `source` says what kind of birth a new one is, if the op did not compute it.
+    """
     summary = output.value.summary
     assert summary is not None
     taint: Taint = {}
@@ -50,6 +57,7 @@ def trace_back(output: Output, births: list[Birth], source: Any) -> Taint:
 
 
 def _of_kind(output: Output, nan: bool, whole: bool, births: list[Birth], source: Any) -> Taint:
+    """`trace_back` for the NaNs, or for the infinities. `whole` says that all elements are such."""
     carriers = _carriers(output, nan, births)
     distinct = {birth for _, birth in carriers}
     constants = [i for i, value in enumerate(output.inputs) if _is_constant(value, nan)]
@@ -87,6 +95,7 @@ def worth_keeping(numbers: Iterable[int], births: Sequence[Birth]) -> list[int]:
 def _birth(
     output: Output, born: Array, nan: bool, births: list[Birth], constants: list[int], source: Any
 ) -> Birth:
+    """The birth of the masked elements, which no input handed on as they are."""
     parents: set[int] = set()
     if nan:
         infinite = _carriers(output, False, births)
@@ -117,12 +126,13 @@ def located(birth: Birth, output: Output, born: Array) -> Birth:
         element=element,
         operands=_operands(output, element),
         rows=rows.batch_rows(born, output.value.rows),
-        cells=cells.cells_under(born, _blamed_cells(output)),
+        cells=cells_under(born, _blamed_cells(output)),
     )
 
 
 def _blamed_cells(output: Output) -> Sequence[Array]:
-    if output.op.type in ("RealDiv", "Div") and output.inputs[1].summary:
+    """The columns behind an output. Of a division by 0, only the divisor's are to blame."""
+    if output.op.facts.passes == "quotient" and len(output.inputs) == 2:
         divisor = output.inputs[1]
         if divisor.summary and divisor.summary.zero:
             return [np.broadcast_to(each, output.array.shape) for each in divisor.cells]
@@ -130,6 +140,7 @@ def _blamed_cells(output: Output) -> Sequence[Array]:
 
 
 def _carriers(output: Output, nan: bool, births: list[Birth]) -> list[tuple[int, int]]:
+    """Each input's position with each birth of this kind that it holds."""
     return [
         (position, birth)
         for position, value in enumerate(output.inputs)
@@ -153,6 +164,7 @@ def _kind_mask(array: Array, nan: bool) -> Array:
 
 
 def mask_of(value: Value, birth: int | None, nan: bool) -> Array:
+    """The elements of a value that a birth accounts for or, with no birth, all of that kind."""
     mask = None if birth is None else value.taint[birth]
     if mask is not None:
         return mask
@@ -192,10 +204,11 @@ def reach(output: Output, position: int, mask: Array) -> Array:
 
 
 def _operands(output: Output, element: tuple[int, ...]) -> tuple[float, ...]:
+    """What the op computed an element from. See `Birth.operands`."""
     inputs, flow, shape = output.inputs, output.flow, output.array.shape
     if not inputs or any(value.tensor is None or value.summary is None for value in inputs):
         return ()
-    if output.op.type == "SparseSoftmaxCrossEntropyWithLogits":
+    if (indexing := output.op.facts.indexing) and indexing.kind == "classes":
         return float(tf_private.view(inputs[1].tensor)[element[0]]), float(inputs[0].shape[-1])
     if flow not in ("each", "last_axis", "reduce"):
         return ()
@@ -213,3 +226,42 @@ def _operands(output: Output, element: tuple[int, ...]) -> tuple[float, ...]:
         place.append(slice(None) if axis in axes else index)
     group = as_real(np.asarray(arrays[0][tuple(place)]))
     return (float(group.min()), float(group.max())) if group.size else ()
+
+
+# Which columns of the batch a value was computed from directly.
+
+
+def first_cells(leaf: int, shape: tuple[int, ...]) -> tuple[Array, ...]:
+    """Number the columns of a batch tensor, which lie along its last axis."""
+    width = shape[-1] if len(shape) > 1 else 1
+    if not shape or width > _COLUMNS_MOST:
+        return ()
+    numbers = leaf * _COLUMNS_MOST + 1 + np.arange(width, dtype=np.int32)
+    return (np.broadcast_to(numbers, shape),)
+
+
+def cells_of(op: Op, inputs: Sequence[Value], slot: int, out: Value) -> tuple[Array, ...]:
+    """For each element of an output, the numbers of the batch's columns that it comes from.
+
+    Only elementwise ops and moves keep them, so they are lost at the first dense layer.
+    """
+    flow = op.facts.flow
+    sources = inputs[1:] if flow == "select" else inputs
+    if not any(value.cells for value in sources):
+        return ()
+    if flow in ("each", "select"):
+        if any(value.rows and not value.cells for value in sources):
+            return ()  # It is mixed with what a layer made of many columns.
+        same = [cells for value in sources if value.shape == out.shape for cells in value.cells]
+        return tuple({id(cells): cells for cells in same}.values())[:_SOURCES_MOST]
+    if flow != "move" or math.prod(out.shape) > _CELLS_MOST or not out.tensor.dtype.is_floating:
+        return ()
+    numbers = {position: value.cells[0] for position, value in enumerate(inputs) if value.cells}
+    moved = kernels.move(op, [value.tensor for value in inputs], numbers, slot)
+    return () if moved is None else (moved,)
+
+
+def cells_under(mask: Array, sources: Sequence[Array]) -> tuple[tuple[int, int], ...]:
+    """The (batch tensor, column) pairs behind the masked elements."""
+    numbers = {int(n) for cells in sources for n in np.unique(cells[mask]) if n}
+    return tuple(divmod(number - 1, _COLUMNS_MOST) for number in sorted(numbers))

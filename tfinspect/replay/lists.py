@@ -13,7 +13,7 @@ from tfinspect.graph.body import Op
 from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Tensor
 from tfinspect.record import Array, Birth
-from tfinspect.replay import lineage, rows, shares
+from tfinspect.replay import lineage, portions, rows
 from tfinspect.replay.value import Rows, Value
 
 Key = TypeVar("Key")
@@ -53,7 +53,7 @@ def contents(op: Op, inputs: Sequence[Value], slot: int, births: Sequence[Birth]
 
 
 def rows_of(op: Op, inputs: Sequence[Value], outputs: Sequence[Tensor], slot: int) -> Rows | None:
-    """An encoded ragged tensor has rows like any other tensor. A list has them in its entries."""
+    """Where the rows lie in a container: in the entries of a list, or an encoded ragged tensor."""
     if (key := _key_read(op, inputs, slot)) is not None:
         return (inputs[0].items or {}).get(key, Value(None)).rows
     shape = tf_private.shape_of(outputs[slot])
@@ -94,11 +94,13 @@ def _length(container: Value) -> int:
 
 
 def _entry(value: Value, births: Sequence[Birth]) -> Value:
+    """A value as a container holds it."""
     taint = {birth: lineage.mask_of(value, birth, births[birth].nan) for birth in value.taint}
     return replace(value, tensor=None, summary=None, taint=dict(taint))
 
 
 def _unstacked(op: Op, inputs: Sequence[Value], births: Sequence[Birth]) -> Items:
+    """The entries that an op cuts a tensor into."""
     whole, count = _entry(inputs[0], births), tf_private.shape_of(inputs[0].tensor)[0]
     if op.type == "TensorListSplit":
         lengths = tf_private.view(inputs[2].tensor).tolist()
@@ -123,7 +125,7 @@ def _part(whole: Value, index: int | slice) -> Value:
         decided=cut(whole.decided),
         rows=layout,
         cells=tuple(np.asarray(cells[index]) for cells in whole.cells),
-        shares={birth: share.part(index) for birth, share in whole.shares.items()},
+        portions={birth: portion.part(index) for birth, portion in whole.portions.items()},
     )
 
 
@@ -145,6 +147,8 @@ def _pieces(
 
 
 def _joined(pieces: Sequence[Piece], shape: tuple[int, ...]) -> Value | None:
+    """The value that some entries make up together."""
+
     def join(masks_of: Callable[[Value], Mapping[Key, Array | None]]) -> dict[Key, Array]:
         joined: dict[Key, Array] = {}
         for index, entry in pieces:
@@ -165,7 +169,7 @@ def _joined(pieces: Sequence[Piece], shape: tuple[int, ...]) -> Value | None:
 
 
 def _sum(entries: Sequence[Value]) -> Value:
-    """Gradients that reach a list by several ways are added up, entry by entry."""
+    """The sum of some entries. Gradients that reach a list by several ways are added up so."""
     if len(entries) == 1:
         return entries[0]
     if any(entry.items is not None for entry in entries):
@@ -192,7 +196,7 @@ def _blanket(values: Iterable[Value]) -> Items:
 
 
 def _merged(entries: Sequence[Value]) -> Value:
-    """With no masks: each birth may account for any non-finite element of its kind."""
+    """One value for several, without masks: each birth may account for any element of its kind."""
     return Value(
         None,
         tuple(dict.fromkeys(serial for entry in entries for serial in entry.serials)),
@@ -200,5 +204,5 @@ def _merged(entries: Sequence[Value]) -> Value:
         taint={birth: None for entry in entries for birth in entry.taint},
         data=any(entry.data for entry in entries),
         decided={key: np.asarray(True) for entry in entries for key in entry.decided},
-        shares=shares.pooled(entries),
+        portions=portions.pooled(entries),
     )

@@ -13,9 +13,8 @@ from tfinspect.graph.program import Program
 from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Tensor
 from tfinspect.record import IndexFault, Node, Summary, summarise
-from tfinspect.replay import cells, decisions, indices, lineage, lists, rows, shares
-from tfinspect.replay.heap import Heap
-from tfinspect.replay.recorder import Draft, Recorder
+from tfinspect.replay import decisions, indices, lineage, lists, portions, rows
+from tfinspect.replay.recorder import Draft, Heap, Recorder
 from tfinspect.replay.value import Decision, Rows, Slot, Value
 
 _PLUMBING = re.compile(r"(^|/)Identity(_\d+)?$")
@@ -23,7 +22,7 @@ _PLUMBING = re.compile(r"(^|/)Identity(_\d+)?$")
 
 @dataclass(frozen=True, slots=True)
 class Frame:
-    """One execution of a body."""
+    """One run of a function's body: where it was called from, and in which iteration of a loop."""
 
     body: Body
     path: tuple[str, ...] = ()
@@ -35,6 +34,8 @@ class Frame:
 
 
 class Observer:
+    """Looks at each op's outputs: summarises them, follows rows and births, and records dumps."""
+
     def __init__(self, program: Program, recorder: Recorder) -> None:
         self._program, self._recorder = program, recorder
         self._names: dict[Hashable, str] = {}
@@ -69,16 +70,18 @@ class Observer:
         return node
 
     def batch(self, name: str, tensor: Tensor, layout: Rows | None, leaf: int | None) -> Value:
+        """Record one tensor of the batch. `leaf` is its position in the batch, if it is dense."""
         if tensor is None or tensor.dtype == tf.variant:
             return Value(tensor, rows=Rows(None, None), data=True)
         if leaf is not None and layout is not None and layout not in self._rows:
             self._rows.append(layout)
-        columns = () if leaf is None else cells.first_cells(leaf, tf_private.shape_of(tensor))
+        columns = () if leaf is None else lineage.first_cells(leaf, tf_private.shape_of(tensor))
         value = Value(tensor, rows=layout, cells=columns, data=True)
         op = Op(name, "Placeholder", (), (name,), {})
         return self._dump(op, self._node(op, Frame(self._program.top), True, phase="input"), value)
 
     def captured(self, name: str, tensor: Tensor) -> Value:
+        """Record a tensor that the step takes from outside, other than the batch."""
         op = Op(name, "Const", (), (name,), {})
         return self.outputs(op, Frame(self._program.top), [], [tensor])[0]
 
@@ -91,6 +94,7 @@ class Observer:
         drawn: bool = False,
         variable: str | None = None,
     ) -> list[Value]:
+        """Record an op's outputs, and give them as values for later ops."""
         data = drawn or (not op.facts.shape_only and any(value.data for value in inputs))
         # What comes out of an optional that came with the batch, or from an iterator, is input.
         is_input = op.facts.takes_batch or (
@@ -125,7 +129,7 @@ class Observer:
         return values
 
     def _take_out(self, op: Op, frame: Frame, entry: Value | None, value: Value, slot: int) -> None:
-        """An op that reads a container hands on its entry as an identity would."""
+        """Record a tensor that is read from a container, as if an identity had handed it on."""
         if entry is not None:
             if not entry.serials:
                 return  # It is raw memory, such as a reserve output.
@@ -134,7 +138,7 @@ class Observer:
         self._dump(replace(op, type="Identity"), node, value, inputs, slot, frame)
 
     def read(self, op: Op, frame: Frame, slot: Slot) -> Value:
-        """A variable's value. Its first reading is where a value that came in bad is born."""
+        """Record the reading of a variable. If it is non-finite from the start, that is a birth."""
         if slot.value is not None:
             return self.outputs(op, frame, [slot.value], [slot.tensor], variable=slot.name)[0]
         summary = summarise(tf_private.view(slot.tensor))
@@ -148,7 +152,7 @@ class Observer:
         return slot.value
 
     def check_indices(self, op: Op, frame: Frame, inputs: Sequence[Value]) -> IndexFault | None:
-        """To be called just before the op's output is recorded."""
+        """An op's indices that are out of range. Call it just before the output is recorded."""
         if op.label.inside(frame.caller).phase in ("backward", "update"):
             return None
 
@@ -165,13 +169,13 @@ class Observer:
                     stray.bound,
                     int(stray.where.sum()),
                     rows.batch_rows(stray.where, index.rows),
-                    cells.cells_under(stray.where, index.cells),
+                    lineage.cells_under(stray.where, index.cells),
                     of_segments=indexing.kind == "segments",
                 )
         return None
 
     def failed(self, op: Op, frame: Frame, inputs: Sequence[Value]) -> None:
-        """An empty dump that stands for an op whose kernel raised."""
+        """Record an empty dump that stands for an op whose kernel raised."""
         serials = tuple(serial for value in inputs for serial in value.serials)
         node = self._node(op, frame, True)
         self.decisive += [value for value in inputs if value.decided]
@@ -187,13 +191,14 @@ class Observer:
         slot: int = 0,
         frame: Frame | None = None,
     ) -> Value:
+        """Fill in all that is followed about a value, and record it."""
         recorder, array = self._recorder, tf_private.view(value.tensor)
         value.serials, value.shape = (recorder.serial,), array.shape
         unchanged = op.facts.same_values
         if value.summary is None:
             value.summary = (unchanged and inputs and inputs[0].summary) or summarise(array)
         if inputs and value.data:
-            value.cells = cells.cells_of(op, inputs, slot, value)
+            value.cells = lineage.cells_of(op, inputs, slot, value)
         output = lineage.Output(op, inputs, slot, value, array)
         if value.summary.non_finite and op.type != "Const":
             if op.type == "ReadVariableOp" and inputs:
@@ -213,8 +218,8 @@ class Observer:
                 self.decisive.append(value)
         if value.taint:
             value.times_zero = decisions.times_zero(output, recorder.births)
-        if value.taint or any(read.shares for read in inputs):
-            value.shares = shares.carried(output, recorder.births)
+        if value.taint or any(read.portions for read in inputs):
+            value.portions = portions.carried(output, recorder.births)
         draft = Draft(
             node,
             slot,
@@ -232,4 +237,5 @@ class Observer:
 
 
 def _is_unopened(optional: Value) -> bool:
+    """Whether an optional holds a batch that no op has taken out yet."""
     return optional.rows is not None and optional.rows.size is None

@@ -1,20 +1,26 @@
 """Collect the dumps of one replay, and keep values within a budget."""
 
+import ctypes
+import platform
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from tfinspect.record import Array, Birth, Dump, Harm, IndexFault, Node, Step, Summary, Trace
+from tfinspect.record.ops import facts_of
 
 DUMPS_MOST = 200_000
 """Past this many dumps in a step, a loop keeps only its first, last and faulty iterations."""
 ITERATIONS_KEPT = 8
 _FAULTY_ITERATIONS_KEPT = 64
-_COUNTING = frozenset({"Cast", "Sum", "Mean", "Identity", "Squeeze"})
+_TRIM_EVERY = 128 << 20
+_trim = ctypes.CDLL(None).malloc_trim if platform.libc_ver()[0] == "glibc" else None
 
 
 class Draft(NamedTuple):
+    """A dump while its replay is running. `inputs` are serials."""
+
     node: Node
     slot: int
     iterations: tuple[int, ...]
@@ -26,7 +32,11 @@ class Draft(NamedTuple):
 
 
 class Recorder:
-    """Dumps go by serial, their place in the order of execution, until the replay is over."""
+    """Collects the dumps, births and notes of one replay.
+
+    Until the replay is over, a dump is known by its serial: its place among all that ran. A long
+    loop leaves some out, so that may differ from its index in the trace.
+    """
 
     def __init__(self, budget: int, wanted: int | None = None) -> None:
         """With `wanted`, keep that serial's value and those after it, until the budget is full."""
@@ -75,11 +85,12 @@ class Recorder:
             if (serial := pending.pop()) in seen or (draft := self.drafts.get(serial)) is None:
                 continue
             seen.add(serial)
+            facts = facts_of(draft.node.op_type)
+            counts = facts.passes == "sum" and facts.flow == "reduce"
+            copies = facts.same_values or facts.passes == "copy"
             if draft.births:
                 found.append(serial)
-            elif draft.node.op_type in _COUNTING or (
-                draft.dtype == "bool" and not draft.node.bookkeeping
-            ):
+            elif counts or copies or (draft.dtype == "bool" and not draft.node.bookkeeping):
                 pending.extend(draft.inputs)
         return found
 
@@ -129,6 +140,7 @@ class Recorder:
             self.notes.append(sentence)
 
     def trace(self, step: Step, harms: Iterable[Harm], rewritten: bool) -> Trace:
+        """The finished record, with indexes in the place of serials."""
         index = {serial: position for position, serial in enumerate(self.drafts)}
 
         def kept(serials: Sequence[int]) -> tuple[int, ...]:
@@ -146,3 +158,29 @@ class Recorder:
             rewritten,
             tuple(self.notes),
         )
+
+
+def trim_heap_for(size: int) -> None:
+    """Hand freed memory back to the system, around work on this many bytes.
+
+    For a small piece of work it is not worth the page faults that follow.
+    """
+    if size > _TRIM_EVERY and _trim is not None:
+        _trim(0)
+
+
+class Heap:
+    """Hands freed memory back to the system now and then during a replay.
+
+    glibc keeps what each thread frees for that thread, and a replay runs on another one than the
+    real step. Without this, its peak would come on top of the real step's.
+    """
+
+    def __init__(self) -> None:
+        self._allocated = 0
+
+    def note(self, size: int) -> None:
+        self._allocated += size
+        trim_heap_for(self._allocated)
+        if self._allocated > _TRIM_EVERY:
+            self._allocated = 0

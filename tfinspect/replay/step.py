@@ -14,7 +14,7 @@ from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Tensor
 from tfinspect.record import Harm, Role
 from tfinspect.record.ops import facts_of
-from tfinspect.replay import shares, uneven
+from tfinspect.replay import portions, rows
 from tfinspect.replay.interpreter import Interpreter, StopReplayError
 from tfinspect.replay.kernels import Table
 from tfinspect.replay.observer import Frame
@@ -23,14 +23,14 @@ from tfinspect.replay.value import Rows, Slot, Value
 
 
 class Named(NamedTuple):
-    """A result of a step."""
+    """The name and the role of one of a step's results."""
 
     role: Role
     name: str
 
 
 class Feed(NamedTuple):
-    """One tensor of the batch."""
+    """Describes an input of the step that is a tensor of the batch."""
 
     name: str
     rows: Rows | None
@@ -106,7 +106,7 @@ def replay(
             )
         harms += [harm for harm in harmed if harm.role == "check"]
     with np.errstate(all="ignore"):
-        recorder.settle_births(dict(shares.narrowed([*harmed.values(), *decided])), harms)
+        recorder.settle_births(dict(portions.narrowed([*harmed.values(), *decided])), harms)
     return harms
 
 
@@ -119,13 +119,13 @@ def _layouts(feeds: Mapping[int, Feed], arguments: Sequence[Argument]) -> dict[i
             parts[feed.name.rpartition("/")[0]].append(position)
     for positions in parts.values():
         if (whole := feeds[positions[0]].rows) is not None:
-            found = uneven.of_parts([arguments[position] for position in positions], whole)
+            found = rows.of_parts([arguments[position] for position in positions], whole)
             layouts.update(zip(positions, found, strict=True))
     return layouts
 
 
 def cleared(total: Tensor) -> Tensor:
-    """A metric's total without what earlier steps spoilt, so that a step shows its own harm."""
+    """A metric's total with 0 for what is non-finite, so that a step shows only its own harm."""
     if not total.dtype.is_floating or np.isfinite(tf_private.view(total)).all():
         return total
     return tf.where(tf.math.is_finite(total), total, tf.zeros_like(total))

@@ -41,9 +41,11 @@ class Rows(NamedTuple):
 
     @property
     def unplaced(self) -> "Rows":
+        """The same batch in a tensor where its rows have no axis."""
         return Rows(None, self.size, self.offset)
 
     def owners_along(self) -> Array:
+        """The row of each entry along the batch axis."""
         if self.owners is not None:
             return self.owners
         return np.repeat(np.arange(self.size or 0), self.stride)
@@ -55,11 +57,12 @@ class Rows(NamedTuple):
         return Rows(axis, self.size, self.offset, owners=None if is_plain else owners)
 
     def single(self, row: int) -> "Rows":
+        """The same batch in a tensor that belongs to one row."""
         return Rows(None, self.size, self.offset, only=row)
 
 
 class Born(NamedTuple):
-    """The elements of one birth, in order."""
+    """The non-finite elements that were born together in one output, in order."""
 
     owners: Array | None
     """The row of the batch that each is in."""
@@ -68,8 +71,8 @@ class Born(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Share:
-    """How much of a birth with several elements a tensor holds."""
+class Portion:
+    """Those elements of a birth that have got as far as one tensor."""
 
     born: Born
     held: Array
@@ -79,12 +82,14 @@ class Share:
     by_row: bool
     """Whether each is still in its own row, so that dropping the row drops it."""
 
-    def part(self, index: int | slice) -> "Share":
+    def part(self, index: int | slice) -> "Portion":
         return self if self.labels is None else replace(self, labels=np.asarray(self.labels[index]))
 
 
 @dataclass(slots=True, eq=False)
 class Value:
+    """A tensor during a replay, with all that has been followed to it."""
+
     tensor: Tensor
     serials: tuple[int, ...] = ()
     """Its dump or, for a list or optional, the dumps of what was put in."""
@@ -103,7 +108,7 @@ class Value:
     """For each decision, a mask of the elements that depend on it."""
     times_zero: frozenset[int] = frozenset()
     """The births whose elements got here only through a product with 0."""
-    shares: dict[int, Share] = field(default_factory=dict)
+    portions: dict[int, Portion] = field(default_factory=dict)
     """By birth."""
 
 
@@ -129,6 +134,6 @@ class Slot:
         return not self.before.nan if after.nan else bool(after.inf and not self.before.non_finite)
 
     def release(self) -> None:
-        """After its last use, only the summary of its new value is needed."""
+        """Free the variable's tensor after its last use. The summary of its value stays."""
         self.tensor = None
         self.value = self.value and replace(self.value, tensor=None, taint={})

@@ -13,7 +13,7 @@ from tfinspect.execute import batch, variables
 from tfinspect.execute.snapshot import Snapshot
 from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Tensor
-from tfinspect.replay import heap
+from tfinspect.replay.recorder import trim_heap_for
 
 
 class Held:
@@ -56,7 +56,7 @@ class Held:
         """Move it to a temporary file. Raises `OSError`, and leaves none, if it does not fit."""
         if isinstance(self._own, Snapshot):
             self._own = _Spilled(self._own)
-            heap.trim_for(self.size)
+            trim_heap_for(self.size)
 
     def thaw(self) -> None:
         """Count the frozen variables too, since the model may change or go."""

@@ -42,7 +42,10 @@ class _Iteration(Compiled):
 
 
 class LoopBody:
-    """It takes the loop's state, an element and what it has captured, and gives the next state."""
+    """One iteration of a loop over a dataset.
+
+    It takes the loop's state, an element and what it has captured, and gives the next state.
+    """
 
     def __init__(self, step: Job, loop: Op, inputs: Sequence[Tensor], variables: State) -> None:
         """`inputs` are those of the `loop` op, and `variables` are as it finds them."""
@@ -79,7 +82,7 @@ class LoopBody:
 def first_of(step: Job, snapshot: Snapshot) -> LoopBody | None:
     """The step's first loop over a dataset, if what that begins with follows from `snapshot`."""
     top = step.executable.program.top
-    loop = next((op for op in top.ops if op.type in ("ScanDataset", "ReduceDataset")), None)
+    loop = next((op for op in top.ops if op.facts.control == "dataset_loop"), None)
     if step.concrete is None or loop is None:
         return None
     values: dict[str, Any] = dict(zip(top.arguments, step.batch().inputs, strict=True))
@@ -111,7 +114,7 @@ def first_of(step: Job, snapshot: Snapshot) -> LoopBody | None:
 
 
 def _run(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """An op before the loop, if it neither has a state nor uses the user's."""
+    """Run an op that comes before the loop, if it has no state and uses none of the user's."""
     is_stateful = tf_private.op_def(op.type).is_stateful and not op.type.endswith("Dataset")
     if is_stateful or op.functions or any(tensor.dtype == tf.resource for tensor in inputs):
         raise _NotKnownError

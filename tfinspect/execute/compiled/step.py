@@ -33,7 +33,7 @@ _made: "WeakKeyDictionary[Concrete, Compiled]" = WeakKeyDictionary()
 def compiled(
     function: Any, concrete: Concrete, inputs: Sequence[Tensor], kind: CallKind, model: str | None
 ) -> "Compiled":
-    """There is one for each trace, for as long as the trace lives."""
+    """The executable for a trace. There is one for each, for as long as the trace lives."""
     if concrete not in _made:
         labels = tracing.labels_of(function, concrete)
         name = tf_private.function_name(concrete)
@@ -43,7 +43,10 @@ def compiled(
 
 
 class Compiled(Executable):
-    """It holds neither its trace nor a variable, so a recorded step keeps no model alive."""
+    """A traced step that can be run for real, run again on copies, or replayed.
+
+    It holds neither its trace nor a variable, so a recorded step keeps no model alive.
+    """
 
     is_compiled = True
 
@@ -62,6 +65,7 @@ class Compiled(Executable):
             program,
             outline(program, results or concrete.structured_outputs),
         )
+        self._devices = {position: inputs[position].device for position in self.uses}
         self._name = name or tf_private.function_name(concrete)
         self._names = {key: variable.name for key, variable in known.items()}
         tf_private.pack_results(concrete, concrete.outputs)  # After a step, it is too late to fail.
@@ -74,7 +78,7 @@ class Compiled(Executable):
         # function that holds it cannot be exchanged for one with more outputs.
         self._may_tap = not self.seeded or tracing.was_labelled(concrete)
         self.draws = [Tap(p.path, ref) for p in drawing if p.can_be_tapped for ref in p.op.outputs]
-        takers = (p for p in drawing if p.op.type == "IteratorGetNext")
+        takers = (p for p in drawing if p.op.facts.takes_batch)
         self.iterator_draws = [Tap(p.path, ref) for p in takers for ref in p.op.outputs]
         untapped = [place for place in drawing if not (place.can_be_tapped and self._may_tap)]
         opaque = any(use.opaque for use in self.uses.values())
@@ -98,6 +102,7 @@ class Compiled(Executable):
         return bool(self.index_checks or self._nan_tests)
 
     def _stop_checking(self, which: str) -> None:
+        """Give up the checks that need extra outputs, and note that as a gap."""
         lacking = [(_UNCHECKED, self.index_checks), (_UNTESTED, self._nan_tests)]
         self.gaps = [*self.gaps, *(gap.format(which) for gap, checks in lacking if checks)]
         self.index_checks, self._nan_tests, self._may_tap = [], [], False
@@ -154,6 +159,7 @@ class Compiled(Executable):
         return outputs[:count], dict(zip(variant.taps, outputs[count:], strict=True))
 
     def _make_tapping(self, concrete: Concrete) -> Variant:
+        """Make the copy of the function that gives the extra outputs."""
         shares = [tap for taps in self.outline.running.values() for tap in taps]
         variant = Variant(self.program, self._name, self.needed_taps + shares)
         if self.seeded:  # The stream now lives in the variant, so later calls must use it too.

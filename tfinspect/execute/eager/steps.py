@@ -23,7 +23,6 @@ from tfinspect.execute.outline import outline
 from tfinspect.execute.variables import Variable
 from tfinspect.graph.body import Op
 from tfinspect.graph.labeller import Labeller
-from tfinspect.graph.program import READS, writes_variable
 from tfinspect.graph.variants import Tap
 from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Tensor
@@ -111,6 +110,7 @@ class Eager:
         tf_private.remove_op_callback(self._note)
 
     def _expect(self, variable: Any, handle: Tensor) -> None:
+        """Take note of a variable that an op is about to use, before the op can write it."""
         if id(handle) not in self._names and not tf.is_symbolic_tensor(handle):
             self._names[id(handle)] = variable.name.removesuffix(":0")
             self._meet(handle, ("dtype", variable.dtype))
@@ -134,6 +134,7 @@ class Eager:
         op_name: str | None = None,
         graph: Any = None,
     ) -> None:
+        """The op callback: it runs after each of the user's eager ops."""
         if graph is not None or len(self._log) >= _OPS_MOST:
             return
         try:
@@ -170,7 +171,7 @@ class Eager:
             self._test_for_nan(Op("", op_type, (), (), attributes(attrs)), inputs, serials)
 
     def _test_for_nan(self, op: Op, inputs: Sequence[Tensor], serials: Sequence[int]) -> None:
-        """An argmax or the like leaves no sign of a NaN in the step's results."""
+        """Test the operand of an argmax or the like, which leaves no sign of a NaN later."""
         if decisions.decides(op) and (operand := tf.convert_to_tensor(inputs[0])).dtype.is_floating:
             with kernels.on_device_of(operand):
                 attrs = "T", operand.dtype.as_datatype_enum
@@ -182,7 +183,7 @@ class Eager:
         return len(self._log) >= _OPS_MOST
 
     def _serials(self, tensors: Sequence[Tensor]) -> tuple[int, ...]:
-        """Most ops take only tensors that the step has met, and that case must be quick."""
+        """The numbers of an op's inputs. It is quick if the step has met them all."""
         try:
             serials = tuple(map(tf_private.serial_of, tensors))
             if self._seen.issuperset(serials):
@@ -208,6 +209,7 @@ class Eager:
                 self._met[id(handle)] = kernels.read(handle, tf.as_dtype(dtype).as_datatype_enum)
 
     def _job(self, result: Any) -> Job:
+        """The step that has run, as a job that can be replayed."""
         if self._failures:
             raise self._failures[0]
         returns = [self._serial(tensor) for tensor in batch.tensors_in(result)]
@@ -236,7 +238,7 @@ class Eager:
         return Job(executable, used, batch.row_count(parts), size, lambda: held)
 
     def _batch(self) -> tuple[Any, dict[str, Any]]:
-        """As the step received it, and by part."""
+        """The batch as the step received it, and by part."""
         leaves = tf.nest.flatten((self._data, self._parts))
         arrays = {id(leaf): leaf for leaf in leaves if is_array(leaf)}
         if not arrays:
@@ -273,22 +275,21 @@ class _Doing(Enum):
 
 @lru_cache(maxsize=4096)
 def _doing(op_type: str | bytes) -> tuple[str, _Doing]:
-    """Also gives the type as text."""
+    """An op's type as text, and what that type does."""
     name = tf.compat.as_str(op_type)
     if name in ("VarHandleOp", "DestroyResourceOp"):
         return name, _Doing.NOTHING
     if (definition := tf_private.op_def(name)) is None:
         return name, _Doing.CALLS
-    if name in READS or writes_variable(name):
+    if facts_of(name).variable:
         return name, _Doing.USES_VARIABLE
     if definition.is_stateful:
         return name, _Doing.DRAWS
-    may_decide = name == "Cast" or facts_of(name).decision is not None
-    return name, _Doing.MAY_DECIDE if may_decide else _Doing.COMPUTES
+    return name, _Doing.MAY_DECIDE if facts_of(name).decision else _Doing.COMPUTES
 
 
 def is_array(value: Any) -> bool:
-    """NumPy's, or a frame or series of pandas."""
+    """Whether a value is a NumPy array, or a frame or series of pandas."""
     kind = type(value)
     return isinstance(value, np.ndarray) or (hasattr(kind, "iloc") and hasattr(kind, "__array__"))
 

@@ -10,9 +10,9 @@ import tensorflow as tf
 from tfinspect.execute import batch
 from tfinspect.execute.eager.logged import Entry
 from tfinspect.execute.eager.steps import Eager, EagerSteps, is_array
-from tfinspect.graph.program import writes_variable
 from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Tensor
+from tfinspect.record.ops import facts_of
 
 _NAMED_ITEMS_MOST = 32
 
@@ -120,7 +120,8 @@ class Taped(Eager):
 
 def _matters(entry: Entry, results: set[int]) -> bool:
     is_call = tf_private.op_def(entry.op_type) is None
-    return is_call or writes_variable(entry.op_type) or not results.isdisjoint(entry.outputs)
+    writes = facts_of(entry.op_type).variable == "write"
+    return is_call or writes or not results.isdisjoint(entry.outputs)
 
 
 def _may_be_data(value: Any) -> bool:
