@@ -18,6 +18,6 @@ def test_a_verdict_shows_codes_in_names_as_text(capsys):
     frame.iloc[2, 1] = np.nan
     run = watched_fit(net(width=2), frame, np.ones(8))
     assert run.origin.columns == (code,)
-    for text in str(run), repr(run), capsys.readouterr().err:
+    for text in str(run), repr(run), str(run.origin), capsys.readouterr().err:
         assert "\x1b" not in text
         assert "[2J" in text

@@ -1,13 +1,11 @@
 """The record of a run. NumPy only: every other part may import it."""
 
 from tfinspect.record.call import Call, CallKind, Interruption, Writer
-from tfinspect.record.dump import Dump, has_inf_or_nan
+from tfinspect.record.faults import Birth, Evidence, Harm, IndexFault, Role, Symptom
 from tfinspect.record.finding import Finding, Severity
-from tfinspect.record.node import Node, Phase, Site, layer_name
-from tfinspect.record.pattern import Pattern, PatternName
-from tfinspect.record.step import NotKeptError, Source, Start, Step, Symptom
+from tfinspect.record.node import Node, Pattern, PatternName, Phase, Site, layer_name
+from tfinspect.record.step import Dump, NotKeptError, Source, Start, Step, Trace, has_inf_or_nan
 from tfinspect.record.summary import Array, Summary, as_real, is_numeric, summarise
-from tfinspect.record.trace import Birth, Evidence, Harm, IndexFault, Role, Trace
 from tfinspect.record.trail import Cause, Check, Ending, Hop, Trail, Unfit
 
 __all__ = [

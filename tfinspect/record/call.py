@@ -4,8 +4,7 @@ from array import array
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tfinspect.record.node import Site
-from tfinspect.record.pattern import Pattern
+from tfinspect.record.node import Pattern, Site
 from tfinspect.record.scan import Scan
 
 CallKind = Literal["fit", "evaluate", "predict", "function"]

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tfinspect.record.call import Call, CallKind
-from tfinspect.record.dump import Dump
 from tfinspect.record.node import Phase, Site, layer_name
 from tfinspect.record.ops import spoken
+from tfinspect.record.printing import printable
 from tfinspect.record.scan import BadSample
-from tfinspect.record.step import Step
+from tfinspect.record.step import Dump, Step
 from tfinspect.record.trail import Cause, Check
 
 Severity = Literal["error", "warning", "notice"]
@@ -94,7 +94,7 @@ class Finding:
             self.why and f"Why: {self.why}",
             self.fix and f"Fix: {self.fix}",
         )
-        return "\n".join(filter(None, lines))
+        return printable("\n".join(filter(None, lines)))
 
 
 def headline(finding: Finding, calls: Sequence[Call]) -> str:

@@ -6,6 +6,22 @@ from typing import Literal
 
 Phase = Literal["input", "weights", "forward", "loss", "backward", "update", "metric"]
 
+PatternName = Literal[
+    "log_softmax",
+    "log_softmax_times",
+    "log_softmax_over",
+    "log_over_softmax",
+    "log_one_minus_softmax",
+    "log_sigmoid",
+    "log_one_minus_sigmoid",
+    "softplus",
+    "log_exp_minus_one",
+    "log_one_minus_exp",
+    "logsumexp",
+    "logmeanexp",
+    "logaddexp",
+]
+
 
 @dataclass(frozen=True, slots=True)
 class Site:
@@ -58,6 +74,16 @@ class Node:
         is_part = self.is_given or self.phase == "weights"
         name = (self.variable or self.name.partition("/replica_")[0]) if is_part else None
         return self.forward_op or self.op_type, self.phase, self.layer_path, self.site, name
+
+
+@dataclass(frozen=True, slots=True)
+class Pattern:
+    """A numerically unstable formula in the graph. `node` is its logarithm."""
+
+    name: PatternName
+    node: Node
+    rewritten: bool = False
+    """TensorFlow's graph optimiser replaces it with the stable form in this call."""
 
 
 def layer_name(path: str | None) -> str | None:

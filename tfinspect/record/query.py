@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from tfinspect.record.dump import Dump
+from tfinspect.record.step import Dump
 from tfinspect.record.summary import Array, Summary
 
 if TYPE_CHECKING:

@@ -1,47 +1,33 @@
-"""A recorded step, and the source that can replay it."""
+"""A recorded step, the trace of its replay, and the dumps in that trace.
+
+Each of the three refers to the others, so they are defined together.
+"""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Protocol
 
-from tfinspect.record.call import Call, CallKind, Writer
-from tfinspect.record.dump import Dump
+import numpy as np
+
+from tfinspect.record.call import Call, CallKind
+from tfinspect.record.faults import Birth, Harm, IndexFault, Symptom
+from tfinspect.record.histogram import figure
+from tfinspect.record.node import Node, Phase, layer_name
+from tfinspect.record.ops import facts_of
+from tfinspect.record.printing import printable
 from tfinspect.record.scan import OnProgress
-from tfinspect.record.summary import Array
-from tfinspect.record.trace import Harm, Trace
+from tfinspect.record.summary import Array, Summary, as_real, is_numeric
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
 
 
 class NotKeptError(LookupError):
     """A value or a snapshot that the run does not hold and cannot recompute."""
-
-
-@dataclass(frozen=True, slots=True)
-class Symptom:
-    """What went wrong in the real step, as opposed to its replay."""
-
-    harms: tuple[Harm, ...] = ()
-    bad_index: bool = False
-    raised: bool = False
-    drifted: bool = False
-    """The run forward to this step gave other results than the real steps had."""
-    writers: tuple[Writer, ...] = ()
-    """What last wrote each of the step's variables between steps, where anything did."""
-    decided: bool = False
-    """An op such as an argmax met a NaN. Only a replay can tell whether its result was used."""
-    nan_in_batch: bool = False
-    """The batch held a NaN. Only a replay can tell whether the step dropped it."""
-
-    @property
-    def may_be_harmless(self) -> bool:
-        """Whether the results were sound, so that there is a fault only if a replay finds one."""
-        return not (self.harms or self.bad_index or self.raised)
-
-    @property
-    def is_only_in_batch(self) -> bool:
-        """Whether a NaN in the batch is all that was seen."""
-        return self.nan_in_batch and self.may_be_harmless and not self.decided
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -81,6 +67,177 @@ class Step:
 
     def __repr__(self) -> str:
         return f"<Step {self.number} of {self.call}>"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Trace:
+    """The record of one replayed step."""
+
+    dumps: tuple[Dump, ...]
+    births: tuple[Birth, ...] = ()
+    """In order of execution."""
+    harms: tuple[Harm, ...] = ()
+    index_faults: tuple[IndexFault, ...] = ()
+    rewritten: bool = False
+    """The harm came back only with values from the compiled step: a rewrite changed the sums."""
+    notes: tuple[str, ...] = ()
+    """Sentences on what the record lacks, such as skipped iterations or an op that failed."""
+
+    def reproduces(self, symptom: Symptom) -> bool:
+        """Whether the replay did the gravest kind of harm that the real step did."""
+        gravest = [harm for harm in symptom.harms if harm.role != "metric"] or symptom.harms
+        return not {h.name for h in self.harms}.isdisjoint(harm.name for harm in gravest)
+
+    def births_of(self, harm: Harm) -> tuple[int, ...]:
+        held = () if harm.dump is None else self.dumps[harm.dump].births
+        return tuple(birth for birth in held if harm.births is None or birth in harm.births)
+
+    @cached_property
+    def decides_on_nan(self) -> bool:
+        """Whether an op such as an argmax met a NaN, whatever became of its result."""
+        return any(
+            self.dumps[dump.input_indexes[0]].summary.nan
+            for dump in self.dumps
+            if facts_of(dump.op_type).decision and dump.input_indexes and "int" in dump.dtype
+        )
+
+    @cached_property
+    def swallowed(self) -> tuple[Harm, ...]:
+        """The harms that count even if the real step's results were finite.
+
+        Op by op a NaN reaches them, so the compiled step must have made a number of it, as a fused
+        ReLU does. That holds for a NaN of the batch, and for one that passed through such an op.
+        It does not hold where a product with 0, as with a sample's weight, takes the number away.
+        """
+        suspects = {n for n, birth in enumerate(self.births) if birth.source == "input"}
+        for dump in self.dumps:
+            if dump.births and facts_of(dump.op_type).swallows and dump.phase == "forward":
+                suspects.update(dump.births)
+        harms = [harm for harm in self.harms if harm.role not in ("decision", "check")]
+        found, in_results = [], set[int]()
+        for harm in sorted(harms, key=lambda harm: harm.ruins):
+            held = {n for n in self.births_of(harm) if n in suspects and self.births[n].nan}
+            if harm.ruins:  # The gradients of a loss with finite terms would be finite too.
+                held -= in_results
+            else:
+                in_results |= held
+            if births := tuple(sorted(held.difference(harm.times_zero))):
+                found.append(replace(harm, births=births))
+        return tuple(found)
+
+    @cached_property
+    def harmful_births(self) -> frozenset[int]:
+        """The births whose values reached a harm, as they were or turned into NaN."""
+        reached = {birth for harm in self.harms for birth in self.births_of(harm)}
+        return frozenset(reached.union(*(self.births[birth].parents for birth in reached)))
+
+    @property
+    def faults(self) -> list[Birth | IndexFault]:
+        """The harmful births, then the bad indices."""
+        return [*(self.births[number] for number in self.harmful_births), *self.index_faults]
+
+    @cached_property
+    def consumers(self) -> dict[int, list[int]]:
+        readers = defaultdict(list)
+        for dump in self.dumps:
+            for index in dict.fromkeys(dump.input_indexes):
+                readers[index].append(dump.index)
+        return dict(readers)
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Dump:
+    """One output of one execution of an op. The summary is at hand; the value is fetched."""
+
+    step: Step
+    index: int
+    """The position in `step.dumps`, which is the order of execution."""
+    node: Node
+    output_slot: int
+    iterations: tuple[int, ...]
+    """One count for each loop around the op, outermost first."""
+    shape: tuple[int, ...]
+    dtype: str
+    summary: Summary
+    input_indexes: tuple[int, ...] = ()
+    births: tuple[int, ...] = ()
+    """Positions in `Trace.births` of the non-finite values that this tensor holds."""
+
+    @property
+    def node_name(self) -> str:
+        return self.node.name
+
+    @property
+    def tensor_name(self) -> str:
+        return f"{self.node.name}:{self.output_slot}"
+
+    @property
+    def op_type(self) -> str:
+        return self.node.op_type
+
+    @property
+    def layer(self) -> str | None:
+        return self.node.layer
+
+    @property
+    def layer_path(self) -> str | None:
+        return self.node.layer_path
+
+    @property
+    def layer_label(self) -> str | None:
+        """The layer as a message names it: by its path, if another layer has the same name."""
+        namesakes = sum(layer_name(path) == self.layer for path in self.step.owner.layers)
+        return self.layer_path if namesakes > 1 else self.layer
+
+    @property
+    def phase(self) -> Phase:
+        return self.node.phase
+
+    @property
+    def iteration(self) -> int | None:
+        """The count of the innermost loop, from 0, or `None` outside loops."""
+        return self.iterations[-1] if self.iterations else None
+
+    @property
+    def file(self) -> str | None:
+        return self.node.site.file if self.node.site else None
+
+    @property
+    def line(self) -> int | None:
+        return self.node.site.line if self.node.site else None
+
+    @property
+    def inputs(self) -> tuple[Dump, ...]:
+        """The dumps that the op read."""
+        dumps = self.step.dumps
+        return tuple(dumps[index] for index in self.input_indexes)
+
+    @property
+    def consumers(self) -> tuple[Dump, ...]:
+        """The dumps of the ops that read this one."""
+        trace = self.step.trace
+        return tuple(trace.dumps[index] for index in trace.consumers.get(self.index, ()))
+
+    def get_tensor(self) -> Array:
+        """The value as a read-only NumPy array, recomputed if it was not kept."""
+        return self.step.source.tensor(self)
+
+    def histogram(self) -> Figure:
+        """The inspector's histogram of the value, as a Plotly figure."""
+        return figure(self.get_tensor(), self.summary, self.tensor_name)
+
+    def __repr__(self) -> str:
+        loop = "" if self.iteration is None else f" iteration {self.iteration}"
+        name = printable(f"{self.tensor_name}{loop} {self.op_type} {self.dtype}")
+        return f"<Dump {name}{list(self.shape)}>"
+
+
+def has_inf_or_nan(dump: Dump | None, tensor: Array) -> bool:
+    """A predicate for `Run.find`: whether the tensor holds a NaN or an infinity."""
+    if dump is not None:
+        return dump.summary.non_finite > 0
+    array = np.asarray(tensor)
+    return is_numeric(array) and not np.isfinite(as_real(array)).all()
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,10 @@
-"""What the replay of one step found out."""
+"""What went wrong in a step: what the real step showed, and what its replay found."""
 
-from collections import defaultdict
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass
+from typing import Literal
 
-from tfinspect.record.dump import Dump
-from tfinspect.record.ops import facts_of
+from tfinspect.record.call import Writer
 from tfinspect.record.trail import Check, Trail
-
-if TYPE_CHECKING:
-    from tfinspect.record.step import Symptom
 
 Role = Literal["loss", "metric", "prediction", "output", "weight", "optimizer", "decision", "check"]
 
@@ -120,77 +114,28 @@ class IndexFault:
     checks: tuple[Check, ...] | None = None
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Trace:
-    """The record of one replayed step."""
+@dataclass(frozen=True, slots=True)
+class Symptom:
+    """What went wrong in the real step, as opposed to its replay."""
 
-    dumps: tuple[Dump, ...]
-    births: tuple[Birth, ...] = ()
-    """In order of execution."""
     harms: tuple[Harm, ...] = ()
-    index_faults: tuple[IndexFault, ...] = ()
-    rewritten: bool = False
-    """The harm came back only with values from the compiled step: a rewrite changed the sums."""
-    notes: tuple[str, ...] = ()
-    """Sentences on what the record lacks, such as skipped iterations or an op that failed."""
-
-    def reproduces(self, symptom: "Symptom") -> bool:
-        """Whether the replay did the gravest kind of harm that the real step did."""
-        gravest = [harm for harm in symptom.harms if harm.role != "metric"] or symptom.harms
-        return not {h.name for h in self.harms}.isdisjoint(harm.name for harm in gravest)
-
-    def births_of(self, harm: Harm) -> tuple[int, ...]:
-        held = () if harm.dump is None else self.dumps[harm.dump].births
-        return tuple(birth for birth in held if harm.births is None or birth in harm.births)
-
-    @cached_property
-    def decides_on_nan(self) -> bool:
-        """Whether an op such as an argmax met a NaN, whatever became of its result."""
-        return any(
-            self.dumps[dump.input_indexes[0]].summary.nan
-            for dump in self.dumps
-            if facts_of(dump.op_type).decision and dump.input_indexes and "int" in dump.dtype
-        )
-
-    @cached_property
-    def swallowed(self) -> tuple[Harm, ...]:
-        """The harms that count even if the real step's results were finite.
-
-        Op by op a NaN reaches them, so the compiled step must have made a number of it, as a fused
-        ReLU does. That holds for a NaN of the batch, and for one that passed through such an op.
-        It does not hold where a product with 0, as with a sample's weight, takes the number away.
-        """
-        suspects = {n for n, birth in enumerate(self.births) if birth.source == "input"}
-        for dump in self.dumps:
-            if dump.births and facts_of(dump.op_type).swallows and dump.phase == "forward":
-                suspects.update(dump.births)
-        harms = [harm for harm in self.harms if harm.role not in ("decision", "check")]
-        found, in_results = [], set[int]()
-        for harm in sorted(harms, key=lambda harm: harm.ruins):
-            held = {n for n in self.births_of(harm) if n in suspects and self.births[n].nan}
-            if harm.ruins:  # The gradients of a loss with finite terms would be finite too.
-                held -= in_results
-            else:
-                in_results |= held
-            if births := tuple(sorted(held.difference(harm.times_zero))):
-                found.append(replace(harm, births=births))
-        return tuple(found)
-
-    @cached_property
-    def harmful_births(self) -> frozenset[int]:
-        """The births whose values reached a harm, as they were or turned into NaN."""
-        reached = {birth for harm in self.harms for birth in self.births_of(harm)}
-        return frozenset(reached.union(*(self.births[birth].parents for birth in reached)))
+    bad_index: bool = False
+    raised: bool = False
+    drifted: bool = False
+    """The run forward to this step gave other results than the real steps had."""
+    writers: tuple[Writer, ...] = ()
+    """What last wrote each of the step's variables between steps, where anything did."""
+    decided: bool = False
+    """An op such as an argmax met a NaN. Only a replay can tell whether its result was used."""
+    nan_in_batch: bool = False
+    """The batch held a NaN. Only a replay can tell whether the step dropped it."""
 
     @property
-    def faults(self) -> list[Birth | IndexFault]:
-        """The harmful births, then the bad indices."""
-        return [*(self.births[number] for number in self.harmful_births), *self.index_faults]
+    def may_be_harmless(self) -> bool:
+        """Whether the results were sound, so that there is a fault only if a replay finds one."""
+        return not (self.harms or self.bad_index or self.raised)
 
-    @cached_property
-    def consumers(self) -> dict[int, list[int]]:
-        readers = defaultdict(list)
-        for dump in self.dumps:
-            for index in dict.fromkeys(dump.input_indexes):
-                readers[index].append(dump.index)
-        return dict(readers)
+    @property
+    def is_only_in_batch(self) -> bool:
+        """Whether a NaN in the batch is all that was seen."""
+        return self.nan_in_batch and self.may_be_harmless and not self.decided
