@@ -14,8 +14,12 @@ interface Props {
 
 /** Stands in for the tree of a step that has not been replayed, and has it replayed. */
 export function Replay({ view, inSight }: Props) {
-  const wanted = inSight && !view.active && view.step !== null;
+  // Whoever has just interrupted one replay does not want another to begin by itself.
+  const wanted = inSight && !view.active && !view.interrupted && view.step !== null;
   const answer = useReplay(wanted ? `${view.step}` : null, false);
+  if (view.interrupted) {
+    return <p class="tfi-note">The step opens here once its origin is found.</p>;
+  }
   if (view.active || view.step === null) {
     return (
       <p class="tfi-note">
@@ -39,7 +43,8 @@ export function OtherSteps({ view, inSight }: Props) {
   const [asked, setAsked] = useState(false);
   const { tree, unreplayed } = view;
   const possible = tree !== null && unreplayed > 0 && !view.active;
-  const small = possible && inSight && tree.size * unreplayed <= 2 * SMALL_STEP;
+  const small =
+    possible && inSight && !view.interrupted && tree.size * unreplayed <= 2 * SMALL_STEP;
   const answer = useReplay(possible && (asked || small) ? `${unreplayed}` : null, true);
   const steps = `${unreplayed} more recorded step${unreplayed === 1 ? "" : "s"}`;
   if (!possible) return null;

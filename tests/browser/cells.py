@@ -103,7 +103,7 @@ sizes = reader.predict(tf.constant([['<a href="x">link</a>']] * 2), verbose=0)
 FORGETFUL = """
 invert = tfinspect.watch(tf.function(lambda x: 1 / x), memory=0)
 invert(tf.constant([4.0, 0.0]))
-stall.start()
+stall_next_replay()
 invert.run
 """
 
@@ -128,7 +128,11 @@ from unittest import mock
 from tfinspect.inspector import kernel, registry
 from tfinspect.replay.recorder import Recorder
 
-stall = mock.patch.object(Recorder, "add", lambda *_: time.sleep(600))
+
+def stall_next_replay():
+    "It lasts until it is interrupted, or the test has surely failed."
+    stall = mock.patch.object(Recorder, "add", lambda *_: (stall.stop(), time.sleep(60)))
+    stall.start()
 
 
 def afresh(run):

@@ -209,7 +209,10 @@ class Lab:
             """async value => {
                 const { kernel } = jupyterapp.shell.currentWidget.sessionContext.session;
                 const request = { code: "", silent: true, user_expressions: { value } };
-                return (await kernel.requestExecute(request).done).content.user_expressions.value;
+                for (;;) {  // What waits behind a cell that raises is aborted.
+                    const { content } = await kernel.requestExecute(request).done;
+                    if (content.status !== "aborted") return content.user_expressions.value;
+                }
             }""",
             expression,
         )

@@ -330,7 +330,6 @@ def test_recomputing_a_value_shows_progress_and_can_be_interrupted(lab):
     expect(pane).to_contain_text("Recomputing the value… Interrupt the kernel to stop.")
     lab.command("notebook:interrupt-kernel")
     expect(pane.get_by_role("alert")).to_contain_text("Interrupted.")
-    lab.evaluate("stall.stop()")
     pane.get_by_role("button", name="Try again").click()
     expect(pane.locator(".heatmap-label text").first).to_have_text("0.25")
 

@@ -1,5 +1,6 @@
 """The Restore button, and what the view says of the weights."""
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.browser import cells
@@ -51,3 +52,31 @@ def test_the_words_follow_the_model_from_cell_to_cell(lab):
     lab.run("model = history = None")
     expect(restore).to_have_count(0)
     expect(button(view, "Find all bad samples")).to_have_count(0)
+
+
+@pytest.mark.parametrize("magic", ["%%tfinspect", "%tfinspect --on", "%tfinspect --on --no-stop"])
+def test_a_fit_that_is_interrupted_while_its_faulty_step_is_replayed(lab, magic):
+    lab.run("model = linear(3)\nstall_next_replay()")
+    try:
+        lab.run(f"{magic}\n{FIT.format('')}", wait=False)
+        output = lab.notebook.locator(".jp-OutputArea").last
+        expect(output).to_contain_text("tfinspect is replaying")
+    finally:
+        lab.command("notebook:interrupt-kernel")
+        lab.evaluate("get_ipython().run_line_magic('tfinspect', '--off')")
+    view = lab.inline
+    expect(output.locator(".tfinspect")).to_have_count(1)
+    expect(output).not_to_contain_text("tfinspect is replaying")
+    title = lab.evaluate("repr(tfinspect.last()).splitlines()[0]").strip("'")
+    assert title.startswith("NaN")
+    expect(findings(view)).to_contain_text(title)
+    expect(button(view, "Restore weights")).to_be_visible()
+    if "--no-stop" in magic:
+        expect(findings(view)).to_contain_text("The model's weights are NaN or infinite now")
+        first_button(view).click()
+    expect(findings(view)).to_contain_text("The weights are back")
+    assert lab.evaluate("is_finite(model)") == "True"
+
+    button(view, "Find the origin").click()
+    expect(findings(view)).to_contain_text("NaN in fit, step 2")
+    expect(findings(view)).not_to_contain_text("Harmless")
