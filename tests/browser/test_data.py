@@ -51,6 +51,17 @@ def test_the_button_lists_every_bad_sample_as_text(lab):
     assert lab.evaluate(f"{copied}['sample'].tolist()") == "[25, 90, 151]"
 
 
+def test_a_pipeline_written_in_the_call_is_scanned_on_the_good_weights(lab):
+    lab.run("base = tf.data.Dataset.from_tensor_slices((houses.to_numpy(), prices.to_numpy()))")
+    fit = "model = linear(3)\nhistory = model.fit(base.shuffle(200).batch(10), verbose=0)"
+    view = lab.show(f"%%tfinspect --on-error continue\n{fit}")
+    lab.run("gc.collect()")
+    find_all(view).click()
+    expect(table_rows(view).locator("td:first-child")).to_have_text(["25", "90", "151"])
+    expect(findings(view)).to_contain_text("on the weights from before step")
+    assert lab.evaluate("is_finite(model)") == "False"
+
+
 def test_a_missing_label_is_marked_and_comes_first(lab):
     lab.run("labels = pd.Series([1, 1, np.nan, 1])")
     view = lab.show("%tfinspect history = linear(20).fit(np.ones((4, 20)), labels, verbose=0)")

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 
 import tfinspect
+from tests import models
 from tests.inspector.asking import ask, view
 from tfinspect.inspector.samples import picture
 
@@ -39,6 +40,17 @@ def test_a_search_is_offered_only_while_the_data_is_at_hand(tmp_path):
     gc.collect()
     assert not view(run)["search"]["possible"]
     assert "no longer at hand" in ask("scan", run)["error"]
+
+
+def test_a_search_runs_on_the_last_good_weights_when_the_models_are_ruined():
+    model, (x, y) = models.log_net(), models.spoilt(sample=19)
+    x[29, 0] = 0
+    run = models.watched_fit(model, x, y, watch={"on_error": "continue"})
+    ask("scan", run)
+    table = ask("samples", run)["result"]
+    assert [row["sample"] for row in table["rows"]] == [19, 29]
+    assert table["summary"].endswith("on the weights from before step 2.")
+    assert not models.is_finite(model)
 
 
 def test_no_row_is_blamed_for_weights_that_diverged():

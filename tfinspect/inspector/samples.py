@@ -66,7 +66,8 @@ class SampleSearch:
             )
         self._cancelled, self.progress = False, ScanProgress(0, None, 0)
         try:
-            self._table = _table(run.source.scan(step, self._note), None)
+            scan = run.source.scan(step, self._note)
+            self._table = _table(scan, step.owner.last_good.get(step.number))
             self._scans += 1
         finally:
             # The scan is a run too, but a click must not change what `last()` means.
@@ -93,8 +94,8 @@ def is_scan(run: Run) -> bool:
     return any(call.scan for call in run.calls)
 
 
-def _table(scan: Run, start: Step | None) -> Json:
-    """A scan's bad samples. It ran on the weights from before `start`, or on the model's own."""
+def _table(scan: Run, start: int | None) -> Json:
+    """A scan's bad samples. It ran on the weights from before step `start`, or the model's own."""
     errors = scan.known_errors
     found = [(one, error) for error in errors for one in bad_samples(error)]
     found.sort(key=lambda pair: pair[0].sample or 0)
@@ -108,11 +109,11 @@ def _table(scan: Run, start: Step | None) -> Json:
     }
 
 
-def _summary(scan: Run, start: Step | None, bad: int) -> str:
+def _summary(scan: Run, start: int | None, bad: int) -> str:
     results = [call.scan for call in scan.calls if call.scan]
     rows = sum(result.rows for result in results)
     count = plural(bad, "bad sample") if bad else "No bad sample"
-    weights = f"from before step {start.number}" if start else "that the model had at the scan"
+    weights = "that the model had at the scan" if start is None else f"from before step {start}"
     sentences = [f"{count} among {rows:,}, on the weights {weights}."]
     if whole := sum(tally.whole_batches for result in results for tally in result.tallies):
         batches = "1 batch" if whole == 1 else f"{whole:,} batches"

@@ -299,7 +299,7 @@ class Source(Protocol):
         """Whether the user still holds the model and the data of the step's call."""
 
     def scan(self, step: Step, on_progress: OnProgress) -> Any:
-        """The `Run` of a scan of that data, on the current weights. It prints nothing.
+        """The `Run` of a scan of that data, on the last good weights kept. It prints nothing.
 
         It blocks, and any thread may call it. `on_progress` can cancel it. Raises `NotKeptError`,
         with the reason and what to do, if `can_scan` is false or another thread runs a call.

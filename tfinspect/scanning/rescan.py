@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfinspect.execute.variables import State
 from tfinspect.options import Options
 from tfinspect.private.data_private import Stage
 from tfinspect.record import NotKeptError
@@ -58,13 +59,14 @@ class Rescan:
             return f"The data no longer exists, as no variable holds it. {_ADVICE}"
         return None
 
-    def __call__(self, on_progress: OnProgress) -> Run:
+    def __call__(self, on_progress: OnProgress, start: State | None) -> Run:
+        """Scan on the weights in `start`, or else on those that the model has now."""
         model, run = self._model(), self._run()
         parts = keras.tree.map_structure(lambda leaf: leaf and leaf(), self._parts)
         if self.obstacle:
             raise NotKeptError(self.obstacle)
         options = Options.of(ignore=run.ignored if run else ())
-        return scan(model, Data(parts, batch_size=self._batch_size), options, on_progress)
+        return scan(model, Data(parts, batch_size=self._batch_size), options, on_progress, start)
 
 
 def _weakly(leaf: Any) -> Callable[[], Any] | None:

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from tfinspect import guard, progress
 from tfinspect.execute import batch
-from tfinspect.execute.variables import Weights
+from tfinspect.execute.variables import State, Weights
 from tfinspect.private import tf_private
 from tfinspect.record import Array, Call, Dump, NotKeptError, Start, Step, Trace
 from tfinspect.record.scan import OnProgress
@@ -41,7 +41,7 @@ class Rescan(Protocol):
 
     def keep_pipeline(self) -> None: ...
 
-    def __call__(self, on_progress: OnProgress) -> Any: ...
+    def __call__(self, on_progress: OnProgress, start: State | None) -> Any: ...
 
 
 class Store:
@@ -130,7 +130,11 @@ class Store:
                 "This call's data is not known. Call tfinspect.scan(model, x, y) yourself."
             )
         self._refuse_during_call("The data can be scanned")
-        return self._rescans[step.owner](on_progress)
+        number = step.owner.last_good.get(step.number)
+        with self._replaying:
+            good = (kept for kept in self.shelf.of(step.owner) if kept.step.number == number)
+            start = next((kept.snapshot.before_step for kept in good), None)
+        return self._rescans[step.owner](on_progress, start)
 
     def can_restore(self, step: Step) -> bool:
         kept = self.shelf.get(step)
