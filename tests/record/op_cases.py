@@ -70,6 +70,8 @@ _GROUPS = {
         lambda x, y: (x, y)
     ),
     "BatchMatMulV3": lambda x, y: (x, y, {"Tout": tf.float32}),
+    "SparseTensorDenseMatMul": lambda x, y: (np.int64([[0, 2]]), ONE, np.int64([8, 8]), x),
+    "ResizeBilinear ResizeBicubic ResizeNearestNeighbor": lambda x, y: (image(x), 2 * SHAPE),
     "Einsum": lambda x, y: ([x, y], {"equation": "ab,bc->ac"}),
     "AddN Pack IdentityN ShapeN": lambda x, y: ([x, y],),
     "ComplexAbs Real Conj Angle FFT IFFT": lambda x, y: (complex_of(x),),

@@ -32,8 +32,9 @@ PLUMBING = {
 RUNNABLE = sorted(CASES.keys() - GPU_ONLY)
 NUMERIC = [name for name in RUNNABLE if name not in WITHOUT_FLOATS]
 NO_XLA_KERNEL = {
+    "EuclideanNorm",  # In TensorFlow 2.19.
     *("CheckNumericsV2", "NthElement", "StatelessMultinomial", "InTopK", "MaxPoolWithArgmax"),
-    *("CTCLoss", "OptionalGetValue"),
+    *("CTCLoss", "OptionalGetValue", "SparseTensorDenseMatMul", "ResizeBicubic"),
     *(name for name in OPS if name.startswith(("Segment", "SparseSegment"))),
 }
 # XLA takes a second or more to compile each of these. Their rows say that it differs anyway.

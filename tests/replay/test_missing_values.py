@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 import tfinspect
-from tests.models import Apply, data, errors, net, watched_fit, watched_predict
+from tests.models import Apply, data, errors, net, spoilt, watched_fit, watched_predict
 from tfinspect.execute.executable import Executable
 from tfinspect.replay import kernels
 
@@ -136,6 +136,36 @@ def test_a_weight_of_0_excuses_only_its_own_sample(name):
     with tfinspect.capture() as run:
         model.evaluate(x, y, sample_weight=weights, batch_size=8, verbose=0)
     assert [(error.step, 5 in error.rows) for error in errors(run)] == [(17, True)]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("fused relu", {}), ("comparison", {}), ("pooling", {"jit_compile": True})],
+)
+def test_a_nan_that_is_born_in_the_model_and_swallowed_is_an_error_at_any_step(name, options):
+    model = net(Apply(lambda x: 2 * tf.math.log(x), name="log"), *SWALLOWERS[name](), **options)
+    x, y = spoilt(141, 160)
+    runs = [watched_predict(model, x)]
+    if name == "fused relu":
+        runs.append(tfinspect.scan(model, x, batch_size=8))
+        with tfinspect.capture() as run:
+            model.evaluate(x, y, batch_size=8, verbose=0)
+        runs.append(run)
+    for run in runs:
+        found = [(e.step, e.op_type, e.samples, e.cause) for e in errors(run)]
+        assert found == [(17, "Log", (141,), "data")]
+
+
+@pytest.mark.parametrize("xla", [False, True])
+def test_the_test_for_it_changes_no_number_and_passes_over_a_masked_nan(xla):
+    def scaled(x):
+        return tf.where(x > 0, tf.math.log(x), 0.0) / tf.sqrt(x * x + 1) * 3 + x
+
+    model, x = net(Apply(scaled), layers.Dense(8, "relu"), jit_compile=xla), spoilt(141, 160)[0]
+    with tfinspect.capture() as run:
+        watched = model.predict(x, batch_size=8, verbose=0)
+    assert not any(step.symptom for step in run.steps)
+    np.testing.assert_array_equal(watched, model.predict(x, batch_size=8, verbose=0))
 
 
 def test_nans_in_many_inputs_are_each_an_error():

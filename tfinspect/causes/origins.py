@@ -75,7 +75,7 @@ def _of_birth(trace: Trace, birth: Birth, values: Values) -> Trail:
     if birth.source == "variable":
         return Trail((_hop(born),), "variable" if born.dump.node.variable else "adapted", "weight")
     inputs = values.inputs(born.dump)
-    if inputs and inputs[0].summary.size == 0 and "PyFunc" not in born.dump.op_type:
+    if inputs and inputs[0].summary.size == 0 and not facts_of(born.dump.op_type).python_api:
         return Trail((*_emptiness(inputs[0], values), _hop(born)), "no_elements", "empty")
     try:
         start, accepts = _unfit_operand(born, birth, values)
@@ -135,7 +135,7 @@ def _unfit_operand(born: Spot, birth: Birth, values: Values) -> tuple[Lead, Acce
         if accepts.excess(operand.value) and (birth.nan or facts.passes != "power"):
             return Lead(operand, "low" if operand.value < accepts.low else "high"), accepts
     may_overflow = facts.passes or facts.flow != "mix" or any(d.summary.peak > 1e4 for d in inputs)
-    if not may_overflow or (birth.nan and facts.flow == "each") or "PyFunc" in born.dump.op_type:
+    if not may_overflow or (birth.nan and facts.flow == "each") or facts.python_api:
         raise LostError
     earlier = rules.hop_back(Lead(born, "huge"), values)
     return earlier if isinstance(earlier, Lead) else Lead(born, "huge"), Accepts()

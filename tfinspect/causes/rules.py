@@ -40,7 +40,7 @@ def hop_back(lead: Lead, values: Values) -> Lead | Ending:
             return "constant"  # Padding.
         if any(read.summary.size == 0 for read in values.inputs(dump)[:1]):
             return "no_elements"
-        return "no_members" if "Segment" in dump.op_type else "lost"
+        return "no_members" if facts.segment_ids is not None else "lost"
     if facts.flow == "select":
         return _selected(terms, unfit)
     if facts.flow == "move" or facts.passes == "copy":
@@ -120,7 +120,7 @@ def _zero(spot: Spot, terms: Sequence[Term], unfit: Unfit) -> Lead | Ending:
     if passes == "quotient":
         if terms[0].value == 0:
             return Lead(terms[0].spot, "zero")
-        if spot.dump.op_type == "DivNoNan" and terms[-1].value == 0:
+        if facts_of(spot.dump.op_type).drops and terms[-1].value == 0:
             return Lead(terms[-1].spot, "zero")
         if spot.dump.op_type in _WHOLE_DIVISIONS or "int" in spot.dump.dtype:
             return "clamped"

@@ -17,7 +17,6 @@ from tfinspect.record.ops import facts_of
 
 # An op may lack a kernel for the dtype, or a gradient.
 _REFUSALS = (tf.errors.OpError, LookupError, TypeError, ValueError, NotImplementedError)
-_RESHAPES = frozenset({"Reshape", "ExpandDims", "Squeeze"})
 
 
 class Term(NamedTuple):
@@ -86,7 +85,7 @@ def _signs(op_type: str, operands: Sequence[float]) -> list[int]:
 def _copied_from(spot: Spot, inputs: Sequence[Dump], values: Values) -> Spot | None:
     """For the copies that have no gradient of their own to ask, or need none."""
     dump, element = spot.dump, spot.element
-    if dump.op_type in _RESHAPES:
+    if (facts := facts_of(dump.op_type)).same_values and facts.flow == "move":
         place = int(np.ravel_multi_index(element, dump.shape)) if element else 0
         return Spot(inputs[0], _unravelled(place, inputs[0].shape), spot.value)
     if dump.op_type == "ResourceGather":

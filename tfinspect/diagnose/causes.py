@@ -125,9 +125,9 @@ def _what_to_look_at(case: Case) -> str:
         return f"look at whether you can {stable}. That was not tried"
     if case.trail.ending == "no_alignment":
         return "look at the labels' lengths, and at how many time steps the model gives them"
-    if "Collective" in source.op_type:
+    if facts_of(source.op_type).all_reduce:
         return "look at the runs of the other workers"
-    if "PyFunc" in source.op_type:
+    if facts_of(source.op_type).python_api:
         return "look at what that Python function gives for its inputs, which the inspector shows"
     if source.op_type == "MatrixDeterminant":
         return "look for dependent rows in the matrix. If it has none, use slogdet for its log"

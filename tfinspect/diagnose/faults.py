@@ -46,7 +46,7 @@ def errors(step: Step, is_ignored: IsIgnored) -> list[tuple[Finding, Blame | Non
     elif symptom.bad_index:
         is_explained = bool(trace.index_faults)
     else:
-        was_dropped = trace.decides_on_nan and not trace.notes
+        was_dropped = any(birth.nan for birth in trace.births) and not trace.notes
         is_explained = not symptom.decided or bool(harms) or was_dropped
     return found if is_explained else [*found, (_not_reproduced(step, trace, symptom), None)]
 
@@ -218,7 +218,7 @@ def _not_reproduced(step: Step, trace: Trace, symptom: Symptom) -> Finding:
         what = _kind(nan)
         seen = f"This step left {words.harmed(symptom.harms)} {'NaN' if nan else 'infinite'}"
     elif symptom.decided:
-        what, seen = "NaN", "A NaN reached an argmax, a sort, a sampling op or a cast to integers"
+        what, seen = "NaN", "A NaN reached an op that can make a number of it, such as an argmax"
     reason, fix = _why_not_reproduced(trace, symptom)
     return Finding(
         kind="non_finite" if symptom.harms or symptom.decided else "index_out_of_range",

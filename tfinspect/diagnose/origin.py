@@ -31,7 +31,7 @@ def real_harms(step: Step) -> list[Harm]:
     trusted = step.finite or symptom.decided or symptom.raised or symptom.nan_in_batch
     shown = {"check": symptom.raised, "decision": trusted}
     harms = [harm for harm in trace.harms if shown.get(harm.role, harm.name in names)]
-    if not (step.finite or symptom.nan_in_batch) or symptom.raised:
+    if not trusted or symptom.raised:
         return harms
     told = {birth for harm in harms for birth in trace.births_of(harm)}
     return harms + [harm for harm in trace.swallowed if told.isdisjoint(harm.births or ())]

@@ -1,9 +1,10 @@
 """What a step's results are, and which tensors inside it are worth a look at every step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -161,10 +162,25 @@ def _is_shape(body: Body, gather: Op) -> bool:
 
 
 def decision_taps(program: Program) -> tuple[list[Tap], bool]:
-    """Tests for NaN on what argmaxes and the like decide on, and whether some cannot be reached."""
+    """The tests for NaN to make at every step, and whether some that are needed cannot be made.
+
+    They are for the ops that would make an ordinary number of a NaN, and so hide it.
+    """
     taps, unreachable = [], False
     names = {body: name for name, body in program.bodies.items()}
     conditions = _loop_conditions(program)
+    for place, ref in (*_decided_on(program), *_swallowed(program)):
+        if place.direct:
+            taps.append(Tap(place.path, ref, "any_nan"))
+        elif names[place.body] in conditions:
+            unreachable = True
+        else:
+            taps.append(Tap(place.path, ref, "any_nan", names[place.body]))
+    return list(dict.fromkeys(taps)), unreachable
+
+
+def _decided_on(program: Program) -> Iterator[tuple[Place, str]]:
+    """The operands of argmaxes and the like that could hold a NaN."""
     for place in program.places:
         op, body = place.op, place.body
         if place.label.phase in ("backward", "metric") or not decisions.decides(op):
@@ -178,13 +194,28 @@ def decision_taps(program: Program) -> tuple[list[Tap], bool]:
         ref = op.inputs[0] if place.xla else operands.as_optimised(op, body)
         dtype = tf.as_dtype(op.attrs.get("SrcT") or op.attrs.get("T") or tf.float32)
         if dtype.is_floating and operands.may_be_nan(ref, body):
-            if place.direct:
-                taps.append(Tap(place.path, ref, "any_nan"))
-            elif names[body] in conditions:
-                unreachable = True
-            else:
-                taps.append(Tap(place.path, ref, "any_nan", names[body]))
-    return list(dict.fromkeys(taps)), unreachable
+            yield place, ref
+
+
+def _swallowed(program: Program) -> Iterator[tuple[Place, str]]:
+    """The tensors through which a NaN from the user's own arithmetic could reach a ReLU or so.
+
+    A step that trains needs no such test: there the NaN ruins the next layer's gradient.
+    """
+    if any(place.label.phase == "backward" for place in program.places):
+        return
+    forward = [place for place in program.places if place.label.phase in (None, "forward")]
+    while forward and not forward[-1].op.facts.swallows:
+        forward.pop()
+    sources: dict[tuple[Body, tuple[str, ...]], list[Place]] = {}
+    for place in forward[:-1]:
+        layer = place.label.layers[-1].class_name if place.label.layers else ""
+        is_stock = layer != "Lambda" and hasattr(keras.layers, layer)
+        if not is_stock and operands.can_leave_its_domain(place.op, place.body):
+            sources.setdefault((place.body, place.path), []).append(place)
+    for (body, _), places in sources.items():
+        for ref in operands.exposed_to_swallowing(body, {place.op for place in places}):
+            yield places[0], ref
 
 
 def _loop_conditions(program: Program) -> set[str]:

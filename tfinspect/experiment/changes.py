@@ -15,6 +15,7 @@ from tfinspect.execute.variables import State
 from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Tensor as Value
 from tfinspect.record import Array, Dump
+from tfinspect.replay import kernels
 
 Rewrite = Callable[[Array], Array]
 """Gives new numbers for a tensor's, which it gets as float64."""
@@ -182,7 +183,15 @@ def rewritten(tensor: Value, rewrite: Rewrite) -> Value:
     with np.errstate(all="ignore"):
         new = rewrite(tf_private.view(tensor).astype(exact))
         array = np.broadcast_to(new, tensor.shape).astype(tensor.dtype.as_numpy_dtype)
-    return tf.constant(array, tensor.dtype)
+    return _on_device_of(tensor, tf.constant(array, tensor.dtype))
+
+
+def _on_device_of(old: Value, new: Value) -> Value:
+    """A tensor where the one that it replaces was. A replay runs each op where its inputs are."""
+    if new.backing_device == old.backing_device:
+        return new
+    with kernels.on_device_of(old):
+        return tf.identity(new)
 
 
 def widened(tensor: Value, wider: Mapping[tf.DType, tf.DType]) -> Value:
@@ -227,7 +236,7 @@ def _cut_like(leaf: Any, array: Array) -> Sequence[Value]:
 
 def _with_pieces(setup: Setup, pieces: Mapping[int, Sequence[Any]]) -> Setup:
     exchanged = {
-        id(old): new
+        id(old): _on_device_of(old, new)
         for number, own in pieces.items()
         for old, new in zip(
             batch.tensors_in(list(batch.shares(setup.leaves[number].value))),

@@ -1,5 +1,7 @@
 """What can be told about an op's operand or result from the graph alone."""
 
+from collections.abc import Collection
+
 import numpy as np
 import tensorflow as tf
 
@@ -71,3 +73,42 @@ def as_optimised(op: Op, body: Body) -> str:
             break  # These are fused instead.
         ref = maker.inputs[0]
     return ref
+
+
+def exposed_to_swallowing(body: Body, sources: Collection[Op]) -> list[str]:
+    """The tensors in which a NaN from these ops would enter a layer's product, a bound or a test.
+
+    They are the last places to look for it, since the next kernel may be fused with a ReLU. A test
+    there leaves the arithmetic before and after it to be rewritten and fused as it was, and does
+    not see a NaN that a `where` has dropped on the way.
+    """
+    suspect: set[str] = set()
+    exposed: dict[str, None] = {}
+    for op in (op for op in body.ops if op in body.live and not op.facts.shape_only):
+        read = [ref for ref in op.inputs if ref in suspect]
+        if read and _begins_a_kernel(op, body):
+            exposed.update(dict.fromkeys(read))
+        elif op in sources or (read and not op.facts.tests_for_nan):
+            floats = zip(op.outputs, op.dtypes, strict=True)
+            suspect.update(ref for ref, dtype in floats if tf.as_dtype(dtype).is_floating)
+    return [*exposed, *(ref for ref in body.returns if ref in suspect)]
+
+
+def _begins_a_kernel(op: Op, body: Body) -> bool:
+    """Whether the op may swallow a NaN, or be fused with later ops that do."""
+    facts = op.facts
+    if facts.flow == "mix" or facts.passes in ("bound", "test") or op.type == "Pad":
+        return True
+    makers = filter(None, map(body.maker, op.inputs)) if facts.passes == "sum" else ()
+    return any(
+        maker.type == "BiasAdd" or maker.facts.flow == "mix" for maker in makers if maker.inputs
+    )
+
+
+def can_leave_its_domain(op: Op, body: Body) -> bool:
+    """Whether it is a log, a root, a division or the like, of something that is no constant."""
+    accepts = op.facts.accepts
+    if accepts is None or body.constant(op.inputs[accepts.operand]) is not None:
+        return False
+    exponent = body.constant(op.inputs[1]) if op.type == "Pow" else None
+    return exponent is None or bool((exponent % 1).any())

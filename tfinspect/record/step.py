@@ -93,15 +93,6 @@ class Trace:
         return tuple(birth for birth in held if harm.births is None or birth in harm.births)
 
     @cached_property
-    def decides_on_nan(self) -> bool:
-        """Whether an op such as an argmax met a NaN, whatever became of its result."""
-        return any(
-            self.dumps[dump.input_indexes[0]].summary.nan
-            for dump in self.dumps
-            if facts_of(dump.op_type).decision and dump.input_indexes and "int" in dump.dtype
-        )
-
-    @cached_property
     def swallowed(self) -> tuple[Harm, ...]:
         """The harms that count even if the real step's results were finite.
 

@@ -164,5 +164,7 @@ def _compiled_values(executable: Executable, snapshot: Snapshot) -> Tapped:
 
 def _is_partial_function(op_type: str) -> bool:
     facts = facts_of(op_type)
-    plain_arithmetic = facts.flow == "reduce" or op_type.startswith(("Add", "Sub", "Mul", "Assign"))
+    plain_arithmetic = facts.flow == "reduce" or (
+        facts.passes in ("sum", "difference", "product") and facts.flow == "each"
+    )
     return bool(facts.causes or facts.xla_differs == "always") and not plain_arithmetic

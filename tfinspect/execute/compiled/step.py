@@ -23,7 +23,7 @@ from tfinspect.replay import kernels
 
 _UNCHECKED = "Indices that {} are not checked at every step, so a bad one can pass unseen."
 _UNTESTED = (
-    "Argmaxes, sorts, sampling ops or casts to integers that {} are not checked at every step, "
+    "Argmaxes, casts to integers, ReLUs or the like that {} are not checked at every step, "
     "so a NaN can decide a result unseen."
 )
 
@@ -61,10 +61,8 @@ class Compiled(Executable):
         """`name` and `results` are for a function inside the trace, or for a variant of it."""
         known = variables.described(concrete.variables)
         super().__init__(uses_of(program, inputs, known), tables_of(program, inputs))
-        self.program, self.outline = (
-            program,
-            outline(program, results or concrete.structured_outputs),
-        )
+        self.program = program
+        self.outline = outline(program, results or concrete.structured_outputs)
         self._devices = {position: inputs[position].device for position in self.uses}
         self._name = name or tf_private.function_name(concrete)
         self._names = {key: variable.name for key, variable in known.items()}

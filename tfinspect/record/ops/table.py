@@ -264,6 +264,8 @@ OPS: dict[str, OpFacts] = {
     **_rows("SegmentMax SegmentMin", OpFacts(passes="bound", swallows="a segment's extreme")),
     **_rows("FFT IFFT RFFT IRFFT", OpFacts(passes="spectrum")),
     **_rows("MatMul BatchMatMulV2 BatchMatMulV3", OpFacts(passes="weighted", axes="matmul")),
+    "SparseTensorDenseMatMul": OpFacts(passes="weighted"),
+    **_rows("ResizeBilinear ResizeBicubic", OpFacts(passes="sum", xla_differs="on_non_finite")),
     "Einsum": OpFacts(passes="weighted", axes="einsum"),
     **_rows(
         "Conv Conv2D Conv3D DepthwiseConv2dNative Conv2DBackpropInput Conv3DBackpropInputV2",
@@ -315,7 +317,8 @@ OPS: dict[str, OpFacts] = {
     **_rows(
         "ConcatV2 Split SplitV Slice StridedSliceGrad Tile BroadcastTo Pad PadV2 MirrorPad"
         " ReverseSequence MatrixDiagV3 MatrixDiagPartV3 MatrixSetDiagV3 MatrixBandPart"
-        " SpaceToBatchND BatchToSpaceND DepthToSpace SpaceToDepth Fill",
+        " SpaceToBatchND BatchToSpaceND DepthToSpace SpaceToDepth Fill"
+        " ResizeNearestNeighbor",
         OpFacts("move"),
     ),
     # Ops that take indices.
