@@ -32,7 +32,7 @@ def window_of(steps, edits=None, edited_since=(), real_results=None):
         known.add(job.variables.values())
         edit = {"total": tf.constant(edits[number])} if number in (edits or {}) else {}
         known.write(edit)
-        outputs = [Single(job).run(with_shares=False)]
+        outputs = [Single(job).run(with_increments=False)]
         if number in (real_results or {}):
             outputs = [tf.constant(real_results[number])]
         position, group = Position(number, None, 0, number), range(number, number + 1)

@@ -72,8 +72,8 @@ class Execution(Protocol):
     def variables(self) -> Mapping[int, Variable]:
         """The variables that it is known to touch. Executions of one trace give the same dict."""
 
-    def run(self, with_shares: bool) -> Any:
-        """Run it, and give the caller's result. `with_shares` taps what it adds to the metrics."""
+    def run(self, with_increments: bool) -> Any:
+        """Run it, and give its result. `with_increments` taps what it adds to the metrics."""
 
     def outcome(self, raised: bool) -> Outcome:
         """What is known afterwards, whether it finished, `raised` in an op, or was interrupted."""
@@ -94,10 +94,12 @@ class Single:
         self.job, self.variables = job, job.variables
         self._given: tuple[Sequence[Tensor] | None, Tapped] = None, {}
 
-    def run(self, with_shares: bool) -> Any:
+    def run(self, with_increments: bool) -> Any:
         job = self.job
         assert isinstance(job.executable, Compiled)
-        self._given = outputs, _ = job.executable.run(job.concrete, job.batch().inputs, with_shares)
+        self._given = outputs, _ = job.executable.run(
+            job.concrete, job.batch().inputs, with_increments
+        )
         return tf_private.pack_results(job.concrete, outputs)
 
     def outcome(self, raised: bool) -> Outcome:
@@ -117,7 +119,7 @@ class Grouped:
         self.variables, self._loop, self._jobs = variables, loop, jobs
         self._outputs: Sequence[Tensor] | None = None
 
-    def run(self, with_shares: bool) -> Any:
+    def run(self, with_increments: bool) -> Any:
         with guard.users_errors():
             result = self._loop()
         self._outputs = batch.tensors_in(result)

@@ -45,7 +45,7 @@ class Outline:
     loss: int | None
     running: Mapping[int, Sequence[Tap]]
     """For each result that sums over steps, what one step adds to its totals."""
-    loss_shares: Sequence[Tap]
+    loss_increments: Sequence[Tap]
     """If the loss is a running mean, what one step adds to its numerator on each replica."""
 
 
@@ -64,8 +64,8 @@ def outline(program: Program, structure: Any) -> Outline:
         losses += scalars
     loss = next(iter(losses), None)
     running = {i: taps for i in floats if (taps := _increments(program, i)) is not None}
-    loss_shares = None if loss is None else _increments(program, loss, numerator_only=True)
-    return Outline(results, floats, loss, running, loss_shares or ())
+    loss_increments = None if loss is None else _increments(program, loss, numerator_only=True)
+    return Outline(results, floats, loss, running, loss_increments or ())
 
 
 def _role(kind: CallKind, name: str, names: Sequence[str]) -> Role:

@@ -288,7 +288,7 @@ class Monitor:
         self.variables.write(window.start)
         for ran in itertools.chain(*window.groups):
             self.variables.write(ran.edits)
-            Single(ran.job).run(with_shares=False)
+            Single(ran.job).run(with_increments=False)
         self.variables.write(running.edits)
         return True
 

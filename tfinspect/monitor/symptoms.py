@@ -46,17 +46,17 @@ def read(
     rows = sum(ran.job.rows for ran in group)
     loss = mean = None if outline.loss is None else float(tf_private.view(outputs[outline.loss]))
     if mean is not None and outline.loss in outline.running and rows:
-        shares = [tapped[tap] for tap in outline.loss_shares if tap in tapped]
+        increments = [tapped[tap] for tap in outline.loss_increments if tap in tapped]
         if math.isfinite(previous.mean):
             loss = mean + (mean - previous.mean) * previous.rows / rows
-        elif shares:
-            loss = sum(float(tf_private.view(share)) for share in shares) / rows
+        elif increments:
+            loss = sum(float(tf_private.view(increment)) for increment in increments) / rows
 
     bad = [i for i in outline.floats if not is_finite(outputs[i])]
     fresh = {i: outputs[i] for i in bad if outline.results[i].name not in previous.stuck}
     for i in set(bad).difference(fresh):  # Only what the step added can show a new fault there.
         added = (tapped[tap] for tap in outline.running.get(i, ()) if tap in tapped)
-        fresh.update((i, share) for share in added if not is_finite(share))
+        fresh.update((i, increment) for increment in added if not is_finite(increment))
     stuck = frozenset(outline.results[i].name for i in bad if i in outline.running)
     dirty = [ran.job for ran in group if missing.in_batch(ran.job, tapped)]
     sign = _sign(job, fresh, tapped, bool(dirty))

@@ -125,10 +125,10 @@ class Compiled(Executable):
         }
 
     def run(
-        self, concrete: Concrete, inputs: list[Tensor], with_shares: bool
+        self, concrete: Concrete, inputs: list[Tensor], with_increments: bool
     ) -> tuple[list[Tensor], Tapped]:
-        """The real step. `with_shares` also taps what it adds to each running metric."""
-        wanted = self._checks or self.draws or (with_shares and not self.seeded)
+        """The real step. `with_increments` also taps what it adds to each running metric."""
+        wanted = self._checks or self.draws or (with_increments and not self.seeded)
         if not (wanted and self._may_tap):
             return self._call(concrete, self._name, inputs, 0), {}
         variant = self._tapping or self._make_tapping(concrete)
@@ -158,8 +158,8 @@ class Compiled(Executable):
 
     def _make_tapping(self, concrete: Concrete) -> Variant:
         """Make the copy of the function that gives the extra outputs."""
-        shares = [tap for taps in self.outline.running.values() for tap in taps]
-        variant = Variant(self.program, self._name, self.needed_taps + shares)
+        increments = [tap for taps in self.outline.running.values() for tap in taps]
+        variant = Variant(self.program, self._name, self.needed_taps + increments)
         if self.seeded:  # The stream now lives in the variant, so later calls must use it too.
             count = len(self.outline.results)
             total = count + len(variant.taps)

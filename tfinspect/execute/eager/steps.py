@@ -87,7 +87,7 @@ class Eager:
         """Those that the step called. `jacobian`, for one, drops its own at once."""
         self._listening = contextlib.ExitStack()
 
-    def run(self, with_shares: bool) -> Any:
+    def run(self, with_increments: bool) -> Any:
         __tracebackhide__ = True
         try:
             self.start()
