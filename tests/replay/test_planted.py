@@ -1,9 +1,12 @@
 """Random models from stock blocks, each with one fault planted at a random place and sample.
 
+The origin and the cause must be those planted, and following the Fix line must cure the model.
+
 `PLANTED=500 pytest tests/replay/test_planted.py` tries 500 of them.
 """
 
 import os
+import re
 from typing import NamedTuple
 
 import keras
@@ -102,11 +105,12 @@ class Bag(layers.Layer):
 
     def __init__(self, source):
         super().__init__(name="bag")
+        self.mean = MEAN_OF_NOTHING[source].function
         self.source, self.table = source, self.add_weight(shape=(5, WIDTH))
         self.words = layers.TextVectorization(vocabulary=WORDS) if source == "text" else None
 
     def call(self, items):
-        mean, table = MEAN_OF_NOTHING[self.source].function, tf.tanh(self.table)
+        mean, table = self.mean, tf.tanh(self.table)
         if self.source == "ragged":
             return mean(tf.gather(table, items))
         ids = self.words(items)
@@ -134,6 +138,44 @@ def items(source, lengths, rng):
     if source == "ragged":
         return tf.ragged.constant(ids, "int32")
     return np.array([" ".join(WORDS[i] for i in row) for row in ids], object)
+
+
+def guarded(advice, function):
+    """The function, changed as a piece of advice says."""
+    if floor := re.search(r"maximum\(x, (\S+)\)", advice):
+        return lambda t: function(tf.maximum(t, float(floor[1])))
+    if added := re.search(r"sqrt\(x \+ (\S+)\)", advice):
+        return lambda t: function(t + float(added[1]))
+    if "total / maximum(count, 1)" in advice:
+        return safe_mean
+    return {
+        "keras.ops.divide_no_nan": lambda t: keras.ops.divide_no_nan(1.0, t),
+        "log1p(abs(x))": lambda t: tf.sign(t) * tf.math.log1p(tf.abs(t)),
+    }[advice.split()[-1].removesuffix(".")]
+
+
+def safe_mean(total, count=None):
+    if count is None:  # A ragged tensor of vectors.
+        total, count = tf.reduce_sum(total, 1), tf.cast(total.row_lengths(), "float32")[:, None]
+    return total / tf.maximum(count, 1)
+
+
+def is_cured_by(advice, model, x, sample):
+    """Whether the results and gradients are finite for all the data, once the advice is followed."""
+    rows, planted = np.arange(len(x["gate"])), [b for b in model.blocks if isinstance(b, Planted)]
+    if "scale that input" in advice:
+        x = x | {"gate": x["gate"] / np.abs(x["gate"]).max()}
+    elif "drop" in advice:
+        rows = rows[rows != sample]
+    elif planted:
+        trap = planted[0].trap
+        planted[0].trap = trap._replace(function=guarded(advice, trap.function))
+    else:
+        model.bag.mean = guarded(advice, model.bag.mean)
+    with tf.GradientTape() as tape:
+        output = model({name: tf.gather(part, rows) for name, part in x.items()})
+    gradients = (g for g in tape.gradient(output, model.trainable_weights) if g is not None)
+    return all(np.isfinite(tf.convert_to_tensor(each)).all() for each in (output, *gradients))
 
 
 # Another row in the bad one's place changes the shapes of these steps. In 17, the text is at fault.
@@ -173,3 +215,10 @@ def test_a_planted_fault_is_found_exactly(seed):
     line = trap.function.__code__.co_firstlineno
     planted = (trap.phase, trap.op, layer, __file__, line, (sample,))
     assert found == [planted], (mode, source, names, setting)
+
+    error = errors(run)[0]
+    cause = "empty" if layer == "bag" else "slope" if trap.phase == "backward" else "data"
+    assert error.cause == cause, error
+    assert any(check.claim == "cause" and check.cured for check in error.checks)
+    for advice in error.fix.split(". Or "):
+        assert is_cured_by(advice, model, x, sample), error
