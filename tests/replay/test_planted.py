@@ -161,7 +161,7 @@ def safe_mean(total, count=None):
 
 
 def is_cured_by(advice, model, x, sample):
-    """Whether the results and gradients are finite for all the data, once the advice is followed."""
+    """Whether the results and gradients are finite for all the data, with the advice followed."""
     rows, planted = np.arange(len(x["gate"])), [b for b in model.blocks if isinstance(b, Planted)]
     if "scale that input" in advice:
         x = x | {"gate": x["gate"] / np.abs(x["gate"]).max()}
