@@ -102,6 +102,20 @@ CAUSES = {
         "Sigmoid",
         "its limit is 1",
     ),
+    "a resized image": (
+        lambda x: log(tf.image.resize(x, (3, 3))),
+        np.zeros((2, 2, 1), "float32"),
+        "data",
+        "Placeholder",
+        "all 0",
+    ),
+    "a sparse product": (
+        lambda x: log(tf.sparse.sparse_dense_matmul(tf.sparse.eye(2), x)),
+        [[0.0], [1.0]],
+        "data",
+        "Placeholder",
+        "all 0",
+    ),
     "a whole division": (lambda x: log(x // 10), [3.0], "range", "FloorDiv", "exactly 0"),
     "a base of 1": (lambda x: 1 / (1 - 1.0**x), [3.0], "constant", "Const", "constant 1"),
     "an op without a rule": (

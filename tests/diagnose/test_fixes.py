@@ -191,6 +191,17 @@ def test_no_activation_is_advised_whose_range_the_op_does_not_take():
     assert "activation" not in origin.fix
 
 
+@pytest.mark.parametrize("longest", [50_000, 0])
+def test_a_state_that_grows_over_time_gets_a_bounded_activation(longest, monkeypatch):
+    monkeypatch.setattr("tfinspect.experiment.bench._REPLAYED_AGAIN_MOST", longest)
+    start = {f"{part}_initializer": "ones" for part in ("kernel", "recurrent")}
+    model = keras.Sequential([layers.SimpleRNN(8, "relu", **start), layers.Dense(1)])
+    with tfinspect.capture() as run:
+        model.predict(np.ones((2, 45, 1), "float32"), verbose=0)
+    assert run.origin.cause in ("range", "weight")
+    assert 'activation="tanh"' in run.origin.fix
+
+
 def cross_entropy(y, p):
     return -y * log(p) - (1 - y) * log(1 - p)
 

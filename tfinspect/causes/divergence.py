@@ -21,7 +21,7 @@ _HUGE_GROWTH = 1e3
 
 
 def checks(bench: Bench, birth: Birth, earlier: Callable[[int], State | None]) -> Iterator[Check]:
-    """None if the losses so far do not look like divergence."""
+    """The experiments on divergence and on its fixes. None if the losses do not suggest it."""
     step = bench.trace.dumps[birth.dump].step
     if (began := divergence.onset(step, birth)) is None or (state := earlier(began)) is None:
         return
@@ -81,7 +81,7 @@ def _lower_rates(step: Step) -> Iterator[Attempt]:
 
 
 def _scalings(step: Step) -> Iterator[Attempt]:
-    """Of the large inputs, of the large targets, and then of both."""
+    """Advice to standardise the large inputs, then the large targets, and then both."""
     found = []
     for parts, what in zip(divergence.unscaled_parts(step), ("inputs", "targets"), strict=True):
         if parts:

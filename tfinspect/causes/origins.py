@@ -33,6 +33,7 @@ _CAUSES: dict[Cause, tuple[Ending, ...]] = {
 
 
 def with_trails(trace: Trace, values: Values) -> Trace:
+    """The same trace, with a trail on each birth that can be an origin and on each bad index."""
     births, faults = list(trace.births), list(trace.index_faults)
     with np.errstate(all="ignore"):
         for number in _possible_origins(trace):
@@ -44,7 +45,11 @@ def with_trails(trace: Trace, values: Values) -> Trace:
 
 
 def _possible_origins(trace: Trace) -> list[int]:
-    """Whichever layers are ignored, blame goes to an infinity, the batch, or a first NaN."""
+    """The numbers of the births that can get the blame, whichever layers are ignored.
+
+    Those are the infinities, the values that came with the batch, and the first NaN to reach each
+    harm.
+    """
     firsts: dict[object, int] = {}
     for number in sorted(trace.harmful_births):
         birth = trace.births[number]
@@ -69,6 +74,7 @@ def _possible_origins(trace: Trace) -> list[int]:
 
 
 def _of_birth(trace: Trace, birth: Birth, values: Values) -> Trail:
+    """Follow the operand of the op at which a value was born back to its source."""
     born = Spot(trace.dumps[birth.dump], birth.element, birth.result)
     if birth.source == "input":
         return Trail((_hop(born),), "batch", "data")
@@ -96,7 +102,7 @@ def _of_birth(trace: Trace, birth: Birth, values: Values) -> Trail:
 
 
 def _of_alignment(born: Spot, values: Values) -> Trail:
-    """A CTC loss is infinite for a label that does not fit, and for logits that rule it out."""
+    """The trail of an infinite CTC loss: a label that does not fit, or logits that rule it out."""
     logits = values.inputs(born.dump)[0]
     with contextlib.suppress(LostError):
         if math.isfinite(values.after(born, Tensor(logits, np.zeros_like)) or math.inf):
@@ -107,6 +113,7 @@ def _of_alignment(born: Spot, values: Values) -> Trail:
 
 
 def _has_no_slope(dump: Dump, birth: Birth) -> bool:
+    """Whether a birth is in the gradient of an op that is finite where its gradient is not."""
     is_product = facts_of(dump.op_type).passes in ("product", "sum") and not birth.nan
     forward = dump.node.forward_op or ""
     may_fail = forward == "IdentityN" or facts_of(forward).gradient is not None
@@ -114,7 +121,10 @@ def _has_no_slope(dump: Dump, birth: Birth) -> bool:
 
 
 def _unfit_operand(born: Spot, birth: Birth, values: Values) -> tuple[Lead, Accepts]:
-    """For an overflow, or an infinity that is passed on, the walk begins at the op itself."""
+    """The element that the failing op could not take, and the range that it does take.
+
+    For an overflow, or an infinity that is only passed on, the walk begins at the op itself.
+    """
     facts, inputs = facts_of(born.dump.op_type), values.inputs(born.dump)
     if facts.indexing and facts.indexing.kind == "classes":
         label = values.spot(inputs[1], born.element[:1])
@@ -158,7 +168,7 @@ def _is_sound_if_wider(born: Spot, way: Way, values: Values) -> bool:
 
 
 def _is_undone(exponential: Dump, values: Values) -> bool:
-    """Whether a log or a division brings it down again, as in a hand-written softmax."""
+    """Whether a log or a division shrinks an exponential again, as in a hand-written softmax."""
     passed = [exponential]
     for dump in passed:
         for reader in values.readers(dump):
@@ -187,6 +197,7 @@ def _emptiness(empty: Dump, values: Values) -> list[Hop]:
 
 
 def _of_index(trace: Trace, fault: IndexFault, values: Values) -> Trail | None:
+    """Follow an index that is out of range back to its source."""
     dump = trace.dumps[fault.dump]
     indexing = facts_of(dump.op_type).indexing
     if indexing and indexing.also and fault.of_segments:

@@ -11,7 +11,7 @@ import numpy as np
 
 from tfinspect.causes import suspects
 from tfinspect.causes.suspects import Attempt, before, constants_of, replacing
-from tfinspect.diagnose import roles, why, words
+from tfinspect.diagnose import roles, words
 from tfinspect.diagnose.case import Case, is_linear
 from tfinspect.diagnose.causes import stable_form
 from tfinspect.diagnose.words import number
@@ -223,8 +223,7 @@ def _for_weight(case: Case) -> Attempts:
     if case.trail.ending == "adapted":
         yield Attempt("clean the data that the layer is adapted on, and call adapt() again")
     elif case.trail.ending == "growth":
-        if source.node.loop and why.is_unbounded(case):
-            yield from _bounded_activation(case)
+        yield from _bounded_activation(case)
         yield Attempt("start those weights smaller, as the default initializers do")
     elif not math.isfinite(case.value) and words.is_optimizer_state(source):
         yield Attempt("compile the model with a new optimizer; loading weights keeps the old one")
@@ -244,16 +243,10 @@ def _for_weight(case: Case) -> Attempts:
 
 def _bounded_activation(case: Case) -> Attempts:
     """For values that grow from one time step to the next."""
-    inner = [d for d in case.dumps if d.node.loop and d.phase == "forward" and d.layer]
-    if bounds := [dump for dump in inner if facts_of(dump.op_type).passes == "bound"]:
-        layer = bounds[0].layer_path
-        relus = (
-            d for d in case.trace.dumps if (d.op_type, d.layer_path) == (bounds[0].op_type, layer)
-        )
-        bounded = [Tensor(d, np.tanh) for d in {d.node_name: d for d in relus}.values()]
-        yield Attempt(
-            f'give {_name(bounds[0])} a bounded activation, as in activation="tanh"', bounded
-        )
+    if relus := suspects.unbounded_in_loop(case):
+        is_tried = (proof := case.proof("cause")) and proof.change == suspects.BOUNDED_IN_LOOP
+        advice = f'give {_name(relus[0])} a bounded activation, as in activation="tanh"'
+        yield Attempt(advice, [] if is_tried else [Tensor(relu, np.tanh) for relu in relus])
 
 
 def _for_callback(case: Case) -> Attempts:
@@ -306,6 +299,7 @@ def _for_constant(case: Case) -> Attempts:
 def _for_range(case: Case) -> Attempts:
     source = case.source
     if case.trail.unfit == "huge":
+        yield from _bounded_activation(case)
         bounded = Tensor(source, np.tanh)
         yield Attempt(
             f"bound the output of {_name(source)}, with a tanh or a normalization", [bounded]

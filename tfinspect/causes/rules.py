@@ -17,13 +17,14 @@ _WHOLE_DIVISIONS = ("FloorDiv", "FloorMod", "Mod")
 
 
 class Lead(NamedTuple):
-    """An element, and what is wrong with it."""
+    """One element on the way back from a failing op, and what is wrong with it."""
 
     spot: Spot
     unfit: Unfit
 
 
 def hop_back(lead: Lead, values: Values) -> Lead | Ending:
+    """The input element that made this one unfit, or the kind of source that this op is."""
     spot, unfit = lead
     dump, facts = spot.dump, facts_of(spot.dump.op_type)
     if (ending := _as_source(dump)) is not None:
@@ -53,6 +54,7 @@ def hop_back(lead: Lead, values: Values) -> Lead | Ending:
 
 
 def _as_source(dump: Dump) -> Ending | None:
+    """The kind of source that a tensor is, if no op of the step computed it from others."""
     passes = _passes(dump)
     if dump.phase == "input":
         return "batch"
@@ -76,7 +78,7 @@ def _wrapped_around(spot: Spot, values: Values) -> bool:
 
 
 def _silence(spot: Spot, values: Values) -> Lead | Ending:
-    """A spectrum's 0 is passed on only if its whole signal is 0."""
+    """The hop back from a 0 in a spectrum, which is passed on only if the whole signal is 0."""
     signal, frame = values.inputs(spot.dump)[0], spot.element[:-1]
     if values.array(signal)[frame].any():
         return "lost"
@@ -85,7 +87,7 @@ def _silence(spot: Spot, values: Values) -> Lead | Ending:
 
 
 def _selected(terms: Sequence[Term], unfit: Unfit) -> Lead:
-    """A constant that `where` fills in stands for the condition that picked it."""
+    """The hop back through a `where`. A constant that it fills in stands for its condition."""
     condition, picked = terms[0], terms[1 if terms[0].value else 2]
     if picked.fixed and not condition.fixed and unfit in ("zero", "masked"):
         return Lead(condition.spot, "exact")
@@ -93,7 +95,7 @@ def _selected(terms: Sequence[Term], unfit: Unfit) -> Lead:
 
 
 def _copied(spot: Spot, term: Term, unfit: Unfit) -> Lead | Ending:
-    """Only a cast changes the value."""
+    """The hop back through an op that copies values. Only a cast can change one."""
     if term.value == spot.value or spot.dump.dtype == "bool" or math.isnan(spot.value):
         return Lead(term.spot, unfit)
     if "int" in spot.dump.dtype and abs(term.value - spot.value) >= 1:
@@ -106,12 +108,13 @@ def _copied(spot: Spot, term: Term, unfit: Unfit) -> Lead | Ending:
 
 
 def _varying(terms: Sequence[Term]) -> list[Term]:
-    """What was computed in the step comes first, then variables. Constants are the last resort."""
+    """The terms that are not constants, computed ones before variables; else the constants."""
     varying = [term for term in terms if not term.fixed] or list(terms)
     return sorted(varying, key=lambda term: term.spot.dump.node.variable is not None)
 
 
 def _zero(spot: Spot, terms: Sequence[Term], unfit: Unfit) -> Lead | Ending:
+    """The hop back from a 0: to the factor or term that is 0, or the values that cancel."""
     passes = _passes(spot.dump)
     zeros = [term for term in terms if term.value == 0]
     if passes == "positive":
@@ -144,6 +147,7 @@ def _zero(spot: Spot, terms: Sequence[Term], unfit: Unfit) -> Lead | Ending:
 
 
 def _tiny(spot: Spot, terms: Sequence[Term], unfit: Unfit) -> Lead | Ending:
+    """The hop back from a value that is nearly 0: to its smallest term, or a huge divisor."""
     passes = _passes(spot.dump)
     if passes == "positive":
         return "underflow"
@@ -158,6 +162,7 @@ def _tiny(spot: Spot, terms: Sequence[Term], unfit: Unfit) -> Lead | Ending:
 
 
 def _huge(spot: Spot, terms: Sequence[Term], unfit: Unfit) -> Lead | Ending:
+    """The hop back from a huge value: to its largest term, or a tiny divisor."""
     passes = _passes(spot.dump)
     if passes == "quotient" and abs(terms[0].value) * abs(terms[-1].value) < 1:
         return Lead(terms[-1].spot, "tiny" if terms[-1].value else "zero")
@@ -168,20 +173,20 @@ def _huge(spot: Spot, terms: Sequence[Term], unfit: Unfit) -> Lead | Ending:
     elif passes == "bound":
         terms = [term for term in terms if term.value == spot.value] or terms
     elif passes == "weighted":  # The two factors of the largest product.
-        most = max(abs(term.share) for term in terms)
-        terms = [term for term in terms if abs(term.share) >= 0.99 * most]
+        most = max(abs(term.contribution) for term in terms)
+        terms = [term for term in terms if abs(term.contribution) >= 0.99 * most]
     largest = max(terms, key=lambda term: abs(term.value))
     return Lead(largest.spot, "huge") if abs(largest.value) > LARGE else "unbounded"
 
 
 def _outside(spot: Spot, terms: Sequence[Term], unfit: Unfit) -> Lead | Ending:
-    """It is too low or too high."""
+    """The hop back from a value out of range: to the term that pushes it furthest that way."""
     passes, direction = _passes(spot.dump), -1 if unfit == "low" else 1
     varying = _varying(terms)
     if spot.dump.op_type == "BiasAdd" and not terms[1].fixed:
         return "unbounded"
     if passes in _SUMS:
-        chosen = max(varying, key=lambda term: direction * term.share)
+        chosen = max(varying, key=lambda term: direction * term.contribution)
     elif passes in ("product", "quotient"):
         negative = [term for term in varying if term.value < 0 and spot.value < 0]
         chosen = (negative or sorted(varying, key=lambda term: -abs(term.value)))[0]
@@ -195,6 +200,7 @@ def _outside(spot: Spot, terms: Sequence[Term], unfit: Unfit) -> Lead | Ending:
 
 
 def _exact(spot: Spot, terms: Sequence[Term], unfit: Unfit) -> Lead | Ending:
+    """The hop back from a value that fails for being just what it is, as 1 does in log(1 - p)."""
     passes = _passes(spot.dump)
     if spot.dump.op_type == "Pow" and terms[0].value == 1:
         return Lead(terms[0].spot, "exact")  # The exponent makes no difference.
@@ -215,6 +221,7 @@ def _exact(spot: Spot, terms: Sequence[Term], unfit: Unfit) -> Lead | Ending:
 
 
 def _infinite(spot: Spot, terms: Sequence[Term], unfit: Unfit) -> Lead | Ending:
+    """The hop back from an infinity: to the first term that is not finite."""
     infinite = [term for term in terms if not math.isfinite(term.value)]
     if not infinite:
         return "unbounded"

@@ -32,6 +32,7 @@ class Constants(NamedTuple):
 
 
 _CONSTANTS = {"float16": Constants("1e-4", "0.999", "1e4"), "bfloat16": Constants(near_one="0.99")}
+BOUNDED_IN_LOOP = "with a tanh in place of that layer's relu"
 
 
 def constants_of(case: Case) -> Constants:
@@ -45,6 +46,8 @@ def attempts_at_cause(case: Case) -> Iterator[Attempt]:
         yield from _operand_moved(case)
     elif case.suspect == "precision":
         yield from _widened(case)
+    elif case.suspect == "range" and (relus := unbounded_in_loop(case)):
+        yield Attempt(BOUNDED_IN_LOOP, [Tensor(relu, np.tanh) for relu in relus])
     elif case.suspect == "range" and case.accepts.excess(case.operand) and not case.is_unchanged:
         # An op in between, such as a normalization, may undo any bound on the source.
         yield from itertools.islice(attempts_at_source(case), 1)
@@ -128,6 +131,15 @@ def twins(dump: Dump) -> list[Dump]:
     alike = {d.node_name: d for d in dump.step.dumps[::-1] if d.op_type == dump.op_type}
     own = looks(dump)
     return [dump, *(d for name, d in alike.items() if name != dump.node_name and looks(d) == own)]
+
+
+def unbounded_in_loop(case: Case) -> list[Dump]:
+    """The ReLUs of a recurrent layer in which a value grew from one time step to the next."""
+    source = case.source
+    if case.trail.unfit != "huge" or source.node.loop is None or source.layer is None:
+        return []
+    own = (d for d in case.trace.dumps if (d.layer_path, d.phase) == (source.layer_path, "forward"))
+    return list({dump.node_name: dump for dump in own if dump.op_type == "Relu"}.values())
 
 
 def shrunk_weights(case: Case) -> list[Tensor]:

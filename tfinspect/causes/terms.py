@@ -20,10 +20,12 @@ _REFUSALS = (tf.errors.OpError, LookupError, TypeError, ValueError, NotImplement
 
 
 class Term(NamedTuple):
+    """One element of an op's input that went into one element of its output."""
+
     spot: Spot
     sign: int
     """1 if the output rises with it, and -1 if it falls."""
-    share: float
+    contribution: float
     """What it adds to the output, if the op is a sum or a weighted one."""
     fixed: bool
     """Whether it is a constant of the program."""
@@ -36,7 +38,10 @@ class Term(NamedTuple):
 
 
 def terms_of(spot: Spot, values: Values) -> list[Term]:
-    """In the order of the inputs. Of an input's many elements, only the extreme ones are given."""
+    """The elements that went into an element, in the order of the op's inputs.
+
+    Where an input gives many, as to a sum, only the extreme ones are listed.
+    """
     dump, inputs = spot.dump, values.inputs(spot.dump)
     facts = facts_of(dump.op_type)
     if not inputs:
@@ -56,6 +61,7 @@ def terms_of(spot: Spot, values: Values) -> list[Term]:
 
 
 def _broadcast(spot: Spot, read: Dump) -> tuple[int, ...]:
+    """The index in an elementwise op's input that broadcasting pairs with this element."""
     rank, shape = len(read.shape), spot.dump.shape
     if rank > len(shape):
         raise LostError
@@ -69,6 +75,7 @@ def _broadcast(spot: Spot, read: Dump) -> tuple[int, ...]:
 
 
 def _signs(op_type: str, operands: Sequence[float]) -> list[int]:
+    """For each operand of an elementwise op: 1 if the result rises with it, -1 if it falls."""
     passes = facts_of(op_type).passes
     signs = [-1 if operand < 0 else 1 for operand in operands]
     if passes == "difference":
@@ -83,7 +90,7 @@ def _signs(op_type: str, operands: Sequence[float]) -> list[int]:
 
 
 def _copied_from(spot: Spot, inputs: Sequence[Dump], values: Values) -> Spot | None:
-    """For the copies that have no gradient of their own to ask, or need none."""
+    """The element that a reshape, an embedding or a list copied this one from, if it is such."""
     dump, element = spot.dump, spot.element
     if (facts := facts_of(dump.op_type)).same_values and facts.flow == "move":
         place = int(np.ravel_multi_index(element, dump.shape)) if element else 0
@@ -99,7 +106,10 @@ def _copied_from(spot: Spot, inputs: Sequence[Dump], values: Values) -> Spot | N
 
 
 def _taken_out(spot: Spot, inputs: Sequence[Dump], values: Values) -> Spot:
-    """The record has what was put into a list, but not where, so entries are matched by value."""
+    """The element that was put into a loop's list and came out as this one.
+
+    The record has what was put in but not where, so entries are matched by value.
+    """
     shape, element, whole = spot.dump.shape, spot.element, values.array(spot.dump)
     for entry in inputs:
         if entry.shape == shape and _same(values.array(entry), whole):
@@ -118,6 +128,7 @@ def _same(one: Array, other: Array) -> bool:
 
 
 def _by_slopes(spot: Spot, inputs: Sequence[Dump], values: Values) -> list[Term]:
+    """The terms of any other op: the input elements that have a gradient from this element."""
     op = values.op(spot.dump)
     if op is None:
         raise LostError
@@ -141,12 +152,12 @@ def _by_slopes(spot: Spot, inputs: Sequence[Dump], values: Values) -> list[Term]
             continue
         found = as_real(arrays[position].reshape(-1)[places]).astype(np.float64)
         weights = slope.reshape(-1)[places]
-        shares = found * weights
-        extremes = (np.argmax(shares), np.argmin(shares), np.argmin(np.abs(found)))
+        added = found * weights
+        extremes = (np.argmax(added), np.argmin(added), np.argmin(np.abs(found)))
         for at in dict.fromkeys(map(int, extremes)):
             term = Spot(read, _unravelled(int(places[at]), read.shape), float(found[at]))
             sign = -1 if weights[at] < 0 else 1
-            terms.append(Term(term, sign, float(shares[at]), values.is_fixed(read), places.size))
+            terms.append(Term(term, sign, float(added[at]), values.is_fixed(read), places.size))
     return terms
 
 
@@ -205,7 +216,7 @@ def _length(op: Op, argument: Any) -> int:
 
 
 def _run(op: Op, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Through `tf.raw_ops`, which takes the dtypes from the inputs and tells a tape."""
+    """Run an op through `tf.raw_ops`, so that a gradient tape sees it."""
     definition = tf_private.op_def(op.type)
     if definition.is_stateful or not hasattr(tf.raw_ops, op.type):
         raise LostError

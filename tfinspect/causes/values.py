@@ -34,7 +34,7 @@ class Spot(NamedTuple):
 
 
 class Picker(Recorder):
-    """Keeps the values of some serials only, and ends the replay after the last of them."""
+    """A recorder that keeps only some wanted values, and ends the replay after the last one."""
 
     def __init__(self, serials: Collection[int]) -> None:
         super().__init__(budget=0)
@@ -53,7 +53,10 @@ class Picker(Recorder):
 
 
 class Values:
-    """A value that the first replay did not keep comes from the snapshot, or another replay."""
+    """Gives the arrays and the ops behind the dumps of one replayed step.
+
+    A value that the first replay did not keep comes from the snapshot, or from another replay.
+    """
 
     def __init__(
         self,
@@ -118,6 +121,7 @@ class Values:
         return _element(self._bench.run(change).value_of(spot.dump), spot)
 
     def array(self, dump: Dump) -> Array:
+        """A dump's value. Raises `LostError` if it is neither kept nor can be computed again."""
         if (array := self.at_hand(dump)) is not None:
             return array
         if self._replays < _REPLAYS_MOST:
@@ -143,7 +147,7 @@ class Values:
         return next(map(tf_private.view, fed), None)
 
     def _wanted_with(self, dump: Dump) -> set[int]:
-        """The trail leads backwards, so what comes just before a dump is needed next."""
+        """The dumps to keep in a replay for this one: also those just before it, needed next."""
         wanted, room = {dump.index}, self._budget
         for earlier in self.ancestors(next(iter(self.readers(dump)), dump)):
             room -= earlier.summary.size * tf.as_dtype(earlier.dtype).size
@@ -158,7 +162,7 @@ class Values:
 
     @cached_property
     def _ops(self) -> dict[str, list[Op]]:
-        """By their names in the record, less the underscores that tell namesakes apart."""
+        """The step's ops by their names in the record, less the underscores that part namesakes."""
         found: dict[str, list[Op]] = {}
 
         def add(body: Body, prefix: str) -> None:

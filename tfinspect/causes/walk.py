@@ -17,7 +17,7 @@ from tfinspect.record.ops import Accepts, facts_of
 
 _HOPS_MOST = 2000
 _COMMON = 0.25
-"""If this share of an operand is unfit, the formula is at fault and not some samples."""
+"""If this fraction of an operand is unfit, the formula is at fault and not some samples."""
 _MARKER_LEAST = 1e19
 """No measurement is this large, not even a time in nanoseconds."""
 _LAST_DIGITS = 1e-5
@@ -25,7 +25,7 @@ _SUMS = ("sum", "difference")
 
 
 class Way(NamedTuple):
-    """From the failing op's operand back to the source."""
+    """The elements from a failing op's operand back to its source, and the kind of that source."""
 
     leads: Sequence[Lead]
     ending: Ending
@@ -45,7 +45,10 @@ class Way(NamedTuple):
 
 
 def follow(start: Lead, failing: Dump, accepts: Accepts, values: Values) -> Way:
-    """`accepts` is what the failing op would have taken."""
+    """Walk back from an unfit operand, and then see whether the way as a whole tells more.
+
+    `accepts` is the range that the failing op would have taken.
+    """
     way = _walk(start, values)
     with contextlib.suppress(LostError):
         if start.unfit in ("low", "high"):
@@ -72,7 +75,7 @@ def _walk(lead: Lead, values: Values) -> Way:
 
 
 def _rounded_out(way: Way, accepts: Accepts, values: Values) -> Way | None:
-    """In wider precision the operand is in range, or a thousand times nearer to it."""
+    """The way cut at a rounding error, if in float64 the operand is in range or very near it."""
     if way.ending == "wraparound" or not _may_be_rounding(way, accepts):
         return None
     exact = values.after(way.leads[0].spot, Wider("float64"))
@@ -96,7 +99,7 @@ def _rounded_out(way: Way, accepts: Accepts, values: Values) -> Way | None:
 
 
 def _rounded_earlier(way: Way, values: Values) -> Way | None:
-    """Terms cancel down to their last digits, which were rounded before this step began."""
+    """The way cut where terms cancel down to their last digits, rounded in earlier steps."""
     for place in way.places_of("difference")[:1]:
         spot = way.leads[place].spot
         largest = max((abs(term.value) for term in _terms_if_known(spot, values)), default=0)
@@ -106,13 +109,13 @@ def _rounded_earlier(way: Way, values: Values) -> Way | None:
 
 
 def _may_be_rounding(way: Way, accepts: Accepts) -> bool:
-    """It misses the range by little, beside the values that it was made from."""
+    """Whether the operand misses its range by little, beside the values it was made from."""
     largest = max(abs(lead.spot.value) for lead in way.leads)
     return accepts.excess(way.leads[0].spot.value) < 0.05 * largest
 
 
 def _commonly_out(way: Way, accepts: Accepts, values: Values) -> Way | None:
-    """Arithmetic takes sound data out of range, and does so for much of the batch."""
+    """The way cut at arithmetic that takes sound data out of range for much of the batch."""
     fit = [at for at, lead in enumerate(way.leads) if not accepts.excess(lead.spot.value)]
     if way.ending != "batch" or not fit or not fit[0]:
         return None
@@ -124,7 +127,7 @@ def _commonly_out(way: Way, accepts: Accepts, values: Values) -> Way | None:
 
 
 def _magnified(way: Way) -> Way | None:
-    """Several layers' weights together did more to make it huge than its source did."""
+    """The way cut at the first of several layers whose weights together made the value huge."""
     gains = {
         place: math.log(abs(way.leads[place].spot.value / way.leads[place + 1].spot.value))
         for place in way.places_of("weighted")
@@ -142,7 +145,7 @@ def _magnified(way: Way) -> Way | None:
 
 
 def _guarded(way: Way, failing: Dump, values: Values) -> Way | None:
-    """The last sum or bound before the failing op has a constant that should keep 0 away."""
+    """The way to an epsilon that should have kept the operand from 0, but is lost or is 0."""
     for place in way.places_of(*_SUMS, "bound")[:1]:
         spot, unfit = way.leads[place]
         if unfit != "zero" or spot.dump.op_type not in ("Add", "AddV2", "Maximum"):
@@ -165,7 +168,7 @@ def _guarded(way: Way, failing: Dump, values: Values) -> Way | None:
 
 
 def _cancelled(way: Way, values: Values) -> Way | None:
-    """Two terms cancel. They are really equal, or only in this dtype."""
+    """The way cut where two terms cancel, if they are equal only in this dtype; or renamed."""
     pairs = enumerate(itertools.pairwise(way.leads))
     turns = [at for at, (a, b) in pairs if a.unfit == "zero" and b.unfit in ("equal", "exact")]
     if not turns or turns[0] not in way.places_of(*_SUMS) or way.ending in ("saturation", "size"):
@@ -182,7 +185,7 @@ def _cancelled(way: Way, values: Values) -> Way | None:
 
 
 def _counted(way: Way, values: Values) -> Way | None:
-    """A sum of marks that are all 0 is a count of nothing, whatever made the marks."""
+    """The way cut at a count of nothing: a sum of marks that are all 0, whatever made them."""
     sums = [
         place
         for place in way.places_of("sum", "bound", "test", "weighted")
@@ -216,7 +219,7 @@ def _is_a_size(dump: Dump) -> bool:
 
 
 def _described(way: Way, values: Values) -> Way:
-    """Tell kinds of source apart, and note what went into it."""
+    """The way with a more exact kind of source, and with the numbers that went into it."""
     dump, ending = way.source.dump, way.ending
     terms = _terms_if_known(way.source, values) if ending not in ("lost", "draw", "size") else []
     if ending == "variable" and "int" in dump.dtype:

@@ -31,6 +31,7 @@ class Account(NamedTuple):
 
 
 def account_of(case: Case) -> Account:
+    """The cause, the Why and the Fix of a fault, from its trail and its experiments."""
     checks, cause = case.fault.checks, case.suspect
     if cause is None or checks is None:  # A release that made no experiments saved this run.
         reason = why.explain_cause(case)
@@ -47,6 +48,7 @@ def account_of(case: Case) -> Account:
 
 
 def account_of_divergence(case: Case, began: int) -> Account:
+    """The same for a fault whose loss had been climbing since the step `began`."""
     step, proof = case.failing.step, case.proof("divergence")
     reason = f"{divergence.explain_climb(step, began)}."
     fix = tried_fixes(case) or f"{divergence.what_to_look_at(step, began)}."
@@ -55,7 +57,7 @@ def account_of_divergence(case: Case, began: int) -> Account:
 
 
 def account_of_writer(writer: Writer) -> Account:
-    """For a variable that was written after the last step, so that no step can be tried."""
+    """The same for a variable that was written after the last step, so that none can be tried."""
     who = writer.callback or "that code"
     fix = f"look at how {who} computes what it writes, and then train from good weights."
     return Account("callback", f"{why.explain_write(writer)}.", fix)
@@ -73,6 +75,7 @@ def outcome(case: Case, check: Check) -> str:
 
 
 def tried_fixes(case: Case) -> str | None:
+    """The Fix line from the advice that cured the step, if any did."""
     fixes = [c.change for c in case.fault.checks or () if c.claim == "fix" and c.cured]
     return f"{'. Or '.join(fixes)}." if fixes else None
 

@@ -19,6 +19,7 @@ _OVERFLOWS = {
 
 
 def what_happened(trace: Trace, birth: Birth) -> str:
+    """A sentence on what the op did with which numbers, in which rows."""
     dump = trace.dumps[birth.dump]
     rows = words.in_rows(birth.rows, birth.evidence, dump.node.replica)
     if birth.source == "input":
@@ -98,6 +99,7 @@ def _gets_large_gradient(birth: Birth, dump: Dump) -> bool:
 
 
 def _in_op(birth: Birth, dump: Dump) -> str:
+    """A sentence on why an op failed, with `{a}`, `{b}`, `{rows}` and `{limit}` to fill in."""
     inputs, op = dump.inputs, dump.op_type
     if facts_of(op).python_api:
         return f"The Python function returns {number(birth.result)}{{rows}}."
@@ -121,7 +123,7 @@ def _in_op(birth: Birth, dump: Dump) -> str:
 
 
 def data_clause(birth: Birth) -> str | None:
-    """What the user's data has to do with it."""
+    """A clause on the column and the value at fault, and on how many samples have one."""
     evidence = birth.evidence
     if evidence is None or evidence.value is None:
         return None
@@ -144,7 +146,7 @@ def became_nan(trace: Trace, birth: Birth) -> str:
 
 
 def where_it_ended(trace: Trace, harm: Harm) -> str:
-    """For a value that a decision or a check met, and that therefore shows in no result."""
+    """A clause on the argmax or the assertion that met a value which shows in no result."""
     assert harm.dump is not None
     readers = (d for d in trace.dumps[harm.dump].consumers if d.op_type == harm.name)
     layer = next(readers, trace.dumps[-1]).layer_label
@@ -155,7 +157,7 @@ def where_it_ended(trace: Trace, harm: Harm) -> str:
 
 
 def swallowed(trace: Trace, harms: Sequence[Harm], carriers: frozenset[int]) -> str:
-    """For a NaN that reaches a result op by op, though the real step's results were finite."""
+    """A clause on a NaN that reaches a result op by op, though the real results were finite."""
     on_the_way = (trace.dumps[index] for index in sorted(carriers))
     able = next((dump for dump in on_the_way if facts_of(dump.op_type).swallows), None)
     seen = f"op by op it reaches {words.harmed(harms)}, though the step's results do not show it"
@@ -166,7 +168,7 @@ def swallowed(trace: Trace, harms: Sequence[Harm], carriers: frozenset[int]) -> 
 
 
 def dropped(trace: Trace, birth: int) -> str:
-    """Name the op that kept a value of the batch from doing harm."""
+    """A sentence that names the op which kept a value of the batch from doing harm."""
     holders = [dump for dump in trace.dumps if birth in dump.births]
     if any(birth in harm.times_zero for harm in trace.harms):
         return "Its sample has a weight of 0, or another factor of 0, so it does no harm."
@@ -191,6 +193,7 @@ def dropped(trace: Trace, birth: int) -> str:
 
 
 def stray_index(trace: Trace, fault: IndexFault, raised: bool) -> str:
+    """A sentence on an index that is out of range, and on what the kernel did with it."""
     dump = trace.dumps[fault.dump]
     rows = words.in_rows(fault.rows, fault.evidence, dump.node.replica)
     noun = words.index_noun(dump, fault.of_segments)

@@ -15,6 +15,7 @@ SKIPPED = "Skipped update"
 
 
 def errors(step: Step, is_ignored: IsIgnored) -> list[tuple[Finding, Blame | None]]:
+    """The errors of one step, each with the blame that it comes from, if it has an origin."""
     trace, symptom = step.trace, step.symptom or Symptom()
     harms = origin.real_harms(step)
     blames = origin.blames(trace, harms, is_ignored)
@@ -136,6 +137,7 @@ def _unaccounted(step: Step, birth: Birth) -> Finding:
 
 
 def _origin(step: Step, trace: Trace, blame: Blame) -> Finding:
+    """The error for the birth that a blame is about."""
     birth = _across_replicas(trace, trace.births[blame.birth])
     dump = trace.dumps[birth.dump]
     message, case = explain.what_happened(trace, birth), case_of(trace, birth, blame)
@@ -186,7 +188,7 @@ def _origin(step: Step, trace: Trace, blame: Blame) -> Finding:
 
 
 def _across_replicas(trace: Trace, birth: Birth) -> Birth:
-    """The same op on other replicas has the rest of the batch."""
+    """The same birth, with the rows in which that op failed on the other replicas too."""
     first = trace.dumps[birth.dump]
     if birth.rows is None or (first.node.replica is None and "/replica_" not in first.node_name):
         return birth
@@ -212,6 +214,7 @@ def _across_replicas(trace: Trace, birth: Birth) -> Birth:
 
 
 def _not_reproduced(step: Step, trace: Trace, symptom: Symptom) -> Finding:
+    """The error for a step whose harm did not come back in its replay."""
     nan = any(harm.nan for harm in symptom.harms)
     what, seen = "Index out of range", "This step used an index that is out of range"
     if symptom.harms:
@@ -235,7 +238,7 @@ def _not_reproduced(step: Step, trace: Trace, symptom: Symptom) -> Finding:
 
 
 def _why_not_reproduced(trace: Trace, symptom: Symptom) -> tuple[str, str]:
-    """Only a reason that this run has shown."""
+    """A reason that this run has shown, and what to do about it."""
     if symptom.drifted:
         return (
             "Run again from the last snapshot, the steps before it gave other results than they "
@@ -255,7 +258,7 @@ def _why_not_reproduced(trace: Trace, symptom: Symptom) -> tuple[str, str]:
 
 
 def written_from_outside(call: Call) -> Finding:
-    """Variables that are non-finite at a call's end, though no step made them so."""
+    """The error for variables that a call left non-finite, though no step made them so."""
     first, last = call.spoilt_by[0], call.step_count - 1
     names = words.listed("variable", [f'"{writer.variable}"' for writer in call.spoilt_by])
     return Finding(

@@ -172,7 +172,7 @@ class _Part(NamedTuple):
 
 
 def _parts(batch: Sequence[Dump]) -> list[_Part]:
-    """Sparse tensors, those with two ragged axes and replicas' shares are left out."""
+    """The tensors of a batch whose rows can be shown: dense ones, and ragged with one axis."""
     named, parts = {dump.node_name: dump for dump in batch if dump.shape}, []
     for name, dump in named.items():
         whole = name.removesuffix("/part_0")
@@ -184,7 +184,7 @@ def _parts(batch: Sequence[Dump]) -> list[_Part]:
 
 
 def _image_in_record(dump: Dump) -> Array | None:
-    """Where maps ran on a whole batch, they are replayed with the faulty row in front."""
+    """The faulty record's picture. Maps on a whole batch are replayed with it in front."""
     with contextlib.suppress(NotKeptError):
         if len(dump.shape) in (3, 4) and dump.summary.size and dump.dtype != "string":
             picture = dump.get_tensor()[0] if len(dump.shape) == 4 else dump.get_tensor()
@@ -193,7 +193,7 @@ def _image_in_record(dump: Dump) -> Array | None:
 
 
 def _is_image(row: Array) -> bool:
-    """A matrix with too many cells to list is drawn too, in grey."""
+    """Whether a row is drawn as a picture. A matrix with too many cells to list is, in grey."""
     has_channels = row.ndim == 3 and row.shape[-1] in _CHANNELS
     is_large_matrix = row.ndim == 2 and row.size > CELLS_MOST
     return (has_channels or is_large_matrix) and min(row.shape[:2]) >= _SIDE_LEAST

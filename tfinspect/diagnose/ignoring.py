@@ -16,7 +16,10 @@ class _LayerName(str):
 
 
 def ignore_entries(layers: Any) -> tuple[str, ...]:
-    """Names, paths, globs or layers; one or several. Commas separate names in a string."""
+    """The entries of an `ignore` option: names, paths, globs or layers; one or several.
+
+    Commas separate the names in a string.
+    """
     if layers is None:
         return ()
     if isinstance(layers, _LayerName):
@@ -34,7 +37,7 @@ def ignore_entries(layers: Any) -> tuple[str, ...]:
 
 
 def resolved(entries: Sequence[str], calls: Sequence[Call]) -> tuple[str, ...]:
-    """Plain strings. A `Layer` whose name is not unique is spelt by its paths."""
+    """The entries as plain strings. A `Layer` whose name is not unique is spelt by its paths."""
     spelt: list[str] = []
     for entry in entries:
         own: list[str] = []
@@ -88,7 +91,7 @@ def _paths(calls: Sequence[Call]) -> list[str]:
 
 
 def _matches(entry: str, path: str) -> bool:
-    """A path may leave out its beginning, as `block/dense` does for `net/block/dense`."""
+    """Whether an entry means a layer. `block/dense` means `net/block/dense` too."""
     names = path.split("/")
     depth = entry.count("/") + 1
     tail = "/".join(names[-depth:])

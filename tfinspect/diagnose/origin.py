@@ -10,6 +10,8 @@ IsIgnored = Callable[[str | None], bool]
 
 @dataclass(frozen=True)
 class Blame:
+    """A birth that is held to be an origin, with the harms that its value reached."""
+
     birth: int
     harms: tuple[Harm, ...]
     became_nan: int | None = None
@@ -19,6 +21,7 @@ class Blame:
 
 
 def is_intended(trace: Trace, birth: int, is_ignored: IsIgnored) -> bool:
+    """Whether a birth is an infinity in a layer that the user has marked as ignored."""
     born = trace.births[birth]
     return not born.nan and is_ignored(trace.dumps[born.dump].layer_path)
 
@@ -38,7 +41,11 @@ def real_harms(step: Step) -> list[Harm]:
 
 
 def blames(trace: Trace, harms: Sequence[Harm], is_ignored: IsIgnored) -> list[Blame]:
-    """One for the loss, the weights and the results together, then one for each other fault."""
+    """The origins of a step's harms.
+
+    There is one for the loss, the weights and the results together, and then one for each other
+    fault.
+    """
     grave = [harm for harm in harms if harm.role not in ("metric", "decision")]
     groups = [(grave, False), ([harm for harm in harms if harm.role == "decision"], False)]
     groups += [([harm], True) for harm in grave if harm.nan and harm.role == "prediction"]
@@ -94,7 +101,7 @@ def _other_missing_values(
 def _suspects(
     trace: Trace, harms: Sequence[Harm], infinities: bool, is_ignored: IsIgnored
 ) -> Iterator[Blame]:
-    """With `infinities`, those of a tensor that holds NaN as well."""
+    """The births that reached these harms. With `infinities`, those that a NaN would hide."""
     for harm in harms:
         for number in trace.births_of(harm):
             birth = trace.births[number]

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def scan_errors(steps: Sequence[Step], is_ignored: IsIgnored) -> list[Finding]:
-    """One for each place at which the recorded steps of scans failed, with all its samples."""
+    """An error for each place at which the steps of a scan failed, with all its samples."""
     first: dict[Hashable, Finding] = {}
     tallies: dict[Hashable, dict[int, Tally]] = defaultdict(dict)
     for step in steps:
@@ -39,6 +39,7 @@ def scan_errors(steps: Sequence[Step], is_ignored: IsIgnored) -> list[Finding]:
 
 
 def _with_tallies(finding: Finding, tallies: Sequence[Tally]) -> Finding:
+    """The same error, with all the samples and batches that the scan found it in."""
     assert finding.recorded is not None
     call = finding.recorded.owner
     rows = call.scan.rows if call.scan else 0
@@ -138,7 +139,7 @@ def bad_samples(error: Finding) -> tuple[BadSample, ...]:
 
 
 def _cells(error: Finding) -> list[tuple[tuple[int | str, ...], float | None]] | None:
-    """The evidence has one value for all the rows, so each row's own is read from the batch."""
+    """Each faulty row's columns and value, read from the batch, since rows may differ in it."""
     evidence = evidence_of(error)
     if evidence is None or evidence.value is None or not (error.recorded and error.rows):
         return None

@@ -149,10 +149,10 @@ def _variable(case: Case) -> str:
 def _growth(case: Case) -> str:
     count = sum(facts_of(dump.op_type).passes == "weighted" for dump in case.dumps)
     story = f"{count} products with weights magnify it in turn, from {_named(case.source)} on"
-    return f"{story}, with no bounded activation between them" if is_unbounded(case) else story
+    return f"{story}, with no bounded activation between them" if _is_unbounded(case) else story
 
 
-def is_unbounded(case: Case) -> bool:
+def _is_unbounded(case: Case) -> bool:
     """Whether no op on the trail, such as a tanh, keeps its values within limits."""
     return all(facts_of(dump.op_type).passes not in ("squash", "positive") for dump in case.dumps)
 

@@ -19,6 +19,7 @@ _LISTED_MOST = 4
 
 
 def number(value: float) -> str:
+    """A number as a verdict prints it, with four digits unless it needs more."""
     if math.isnan(value):
         return "NaN"
     if math.isinf(value):
@@ -33,12 +34,14 @@ def counted(count: int, noun: str) -> str:
 
 
 def listed(noun: str, items: Sequence[object]) -> str:
-    """`row 5`, `rows 3 and 6`, `rows 0, 1, 2 and 9 more`."""
+    """A short list in words: `row 5`, `rows 3 and 6`, `rows 0, 1, 2 and 9 more`."""
     words = [str(item) for item in items[:_LISTED_MOST]]
     if len(items) > _LISTED_MOST:
         words[-1] = f"{len(items) - _LISTED_MOST + 1:,} more"
     joined = words[0] if len(words) == 1 else f"{', '.join(words[:-1])} and {words[-1]}"
-    return f"{noun}{'s' * (len(items) > 1)} {joined}" if noun else joined
+    if not noun:
+        return joined
+    return f"{noun}s {joined}" if len(items) > 1 else f"{noun} {joined}"
 
 
 def sentence(*clauses: str | None) -> str:
@@ -62,7 +65,7 @@ def samples(evidence: Evidence) -> str:
 
 
 def in_rows(rows: Sequence[int] | None, evidence: Evidence | None, replica: int | None) -> str:
-    """With a leading space, or empty."""
+    """Where in the batch a fault is, as ` in row 5 of the batch (sample 21)`, or empty."""
     where = f" in {listed('row', rows)} of the batch" if rows else ""
     if rows and evidence and evidence.samples:
         where += f" ({samples(evidence)})"
@@ -70,7 +73,7 @@ def in_rows(rows: Sequence[int] | None, evidence: Evidence | None, replica: int 
 
 
 def in_columns(evidence: Evidence) -> str:
-    """`column "age" of x`."""
+    """Where in the data a fault is, as `column "age" of x`."""
     columns = [f'"{c}"' if isinstance(c, str) else c for c in evidence.columns or ()]
     if not columns or (len(columns) == 1 and f"[{columns[0]}]" in (evidence.part or "")):
         return evidence.part or "the input"
@@ -78,7 +81,7 @@ def in_columns(evidence: Evidence) -> str:
 
 
 def op_of(dump: Dump) -> str:
-    """`Log`, `the gradient of Log`."""
+    """An op as a verdict names it: `Log`, `the gradient of Log`."""
     if dump.node.forward_op == "IdentityN":
         return "a custom gradient"
     forward = dump.node.forward_op
@@ -86,14 +89,14 @@ def op_of(dump: Dump) -> str:
 
 
 def in_layer(dump: Dump) -> str:
-    """With a leading space, or empty."""
+    """Where an op is, as ` in layer "dense"` or ` in the loss`, or empty."""
     if dump.layer:
         return f' in layer "{dump.layer_label}"'
     return f" in the {dump.phase}" if dump.phase in ("loss", "update", "metric") else ""
 
 
 def place_of(dump: Dump) -> str:
-    """Its layer and its line, with a leading space, or empty."""
+    """The same, followed by the user's line in brackets."""
     return in_layer(dump) + (f" ({dump.node.site})" if dump.node.site else "")
 
 
@@ -115,7 +118,7 @@ def index_noun(dump: Dump, of_segments: bool = False) -> str:
 
 
 def extent(evidence: Evidence) -> str | None:
-    """How much of the data is affected."""
+    """How much of the data is affected, as `3 of 500 samples (0.6%) have a 0`."""
     if not evidence.affected or not evidence.total:
         return None
     share = (
@@ -133,7 +136,7 @@ def deciding_op(op_type: str) -> str:
 
 
 def harmed(harms: Sequence[Harm]) -> str:
-    """`the loss and 4 weights`."""
+    """What a value reached, as `the loss and 4 weights`."""
     parts = []
     for harm in harms:
         if harm.role == "metric":

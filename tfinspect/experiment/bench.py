@@ -35,7 +35,7 @@ _REPLAYED_AGAIN_MOST = 50_000
 """A step with more dumps than this, as of a long LSTM, gets no second full replay."""
 
 
-class Outcome(NamedTuple):
+class BenchRun(NamedTuple):
     """What the compiled step gave when it ran on the bench."""
 
     symptom: Symptom | None
@@ -84,7 +84,7 @@ class Bench:
             setup = change.apply(setup)
         return Result(self, setup)
 
-    def rerun(self, setup: Setup, keeps_state: bool = False) -> Outcome:
+    def rerun(self, setup: Setup, keeps_state: bool = False) -> BenchRun:
         """Run the compiled step at full speed."""
         executable, snapshot = self.executable, setup.snapshot
         assert isinstance(executable, Compiled)
@@ -92,13 +92,13 @@ class Bench:
             try:
                 outputs, tapped = executable.run_muted(inputs, snapshot.draws)
             except tf.errors.InvalidArgumentError as error:
-                return Outcome(Symptom(raised=True), (), {}, {}, error)
+                return BenchRun(Symptom(raised=True), (), {}, {}, error)
             ruined, state = self._copies.ruined(), self._copies.read() if keeps_state else {}
         given = [snapshot.inputs[position] for position in snapshot.feeds]
         given += [tapped[tap] for tap in executable.iterator_draws if tap in tapped]
         bad = symptoms.non_finite_results(executable, outputs)
         symptom = symptoms.of_results(executable, bad, tapped, any(map(missing.holds_nan, given)))
-        return Outcome(symptoms.with_ruins(symptom, ruined), outputs, tapped, state)
+        return BenchRun(symptoms.with_ruins(symptom, ruined), outputs, tapped, state)
 
     def tap(self, setup: Setup, taps: Sequence[Tap]) -> Tapped:
         """Run the compiled step at full speed, for some of the tensors inside it."""
@@ -146,13 +146,13 @@ class Result:
         self._bench, self.setup = bench, setup
 
     @cached_property
-    def outcome(self) -> Outcome:
+    def outcome(self) -> BenchRun:
         """Of the compiled step, which can take another batch, other variables and other draws."""
         assert not self.setup.changes_ops
         return self._bench.rerun(self.setup)
 
     @property
-    def with_state(self) -> Outcome:
+    def with_state(self) -> BenchRun:
         """The same, with the variables as the step left them, from which another can start."""
         return self._bench.rerun(self.setup, keeps_state=True)
 
@@ -168,6 +168,8 @@ class Result:
         """Whether this fault of the unchanged step is gone. Others may be left."""
         if self._is_plainly_sound:
             return True
+        if self._bench.is_long and not (self._reruns or self._bench.trace.rewritten):
+            return self._skims_past(fault)
         return self._is_worth_a_replay and self._faults_left.isdisjoint(self._marks(fault))
 
     @property
@@ -215,6 +217,13 @@ class Result:
             return False
         skim = self._skim
         return skim.results is not None and not (skim.done or skim.index_faults)
+
+    def _skims_past(self, fault: Fault) -> bool:
+        """Whether the first tensor that is not finite comes only after every run of this op."""
+        dumps = self._bench.trace.dumps
+        names = dumps[fault.dump].node_name, self._skim.first_bad
+        own, bad = ([d.index for d in dumps if d.node_name == name] for name in names)
+        return isinstance(fault, Birth) and bool(bad) and bad[0] > own[-1]
 
     @cached_property
     def _is_worth_a_replay(self) -> bool:

@@ -29,7 +29,10 @@ _ROWS_MOST = 32
 def explained(
     kept: Kept, moment: Moment, data: Data | None, seconds: float, shelf: Shelf
 ) -> tuple[Kept, float]:
-    """For a faulty step of an ordinary call. Also gives the seconds that its search took."""
+    """A faulty step with its samples and experiments, and the seconds spent on searching.
+
+    If the bad value was made in the input pipeline, the step that comes back begins there.
+    """
     # Samples are checked by a rerun, and the values make way for its copy of the variables.
     room = shelf.room_for_values()
     kept.thin_values(max(room - kept.size, room // 8))
@@ -82,6 +85,7 @@ def tensor_named(dump_name: str, parts: dict[str, Any]) -> Array | None:
 
 
 def _into_pipeline(kept: Kept, parts: dict[str, Any], looking: Search, shelf: Shelf) -> Kept:
+    """The same step, with the maps that made its bad value in front, if they can be found."""
     trace = kept.trace
     assert trace is not None
     if (number := arrival(trace)) is None:
@@ -160,7 +164,7 @@ def with_origin(kept: Kept, origin: Origin | Unknown | None, shelf: Shelf) -> Ke
 
 
 def _with_checks_in_maps(joined: Trace, origin: Origin, birth_count: int) -> Trace:
-    """The experiments on what was born in the maps run on the maps alone."""
+    """The trace with experiments on what was born in the maps, run on the maps alone."""
     maps, record, draws, result = origin.run
     harm = Harm("output", "", joined.dumps[result].summary.nan > 0, result)
     own = Trace(joined.dumps[: origin.dump_count], joined.births[:birth_count], (harm,))
@@ -169,7 +173,7 @@ def _with_checks_in_maps(joined: Trace, origin: Origin, birth_count: int) -> Tra
 
 
 def _as_input(dump: Dump) -> Dump:
-    """While the maps are replayed they count as a forward pass, so that trails go through them."""
+    """A dump of a map in the phase `input`. Its replay has it as forward, for the trail's sake."""
     node = dump.node
     if node.phase != "input":
         node = replace(node, phase="input", layer_path=None, in_map=True)

@@ -65,7 +65,7 @@ def attach(
 
 
 def _as_class_weight(table: Table | None, first: Table) -> Table | None:
-    """Keras hands `class_weight` to a step as one weight for each row."""
+    """The table renamed, if it is the weight for each row that Keras makes of `class_weight`."""
     if table is None or first.whole is None or table.leaf.path != ("sample_weight",):
         return table
     return replace(table, leaf=table.leaf._replace(path=("class_weight",)))
@@ -151,7 +151,7 @@ def _mended(
 def _at_source(
     table: Table, trail: Trail, samples: Samples, rows: Sequence[int]
 ) -> tuple[Evidence, Sequence[int]]:
-    """The cell of the batch at which the trail ends."""
+    """Evidence on the cell of the batch at which a trail ends, and the rows that it blames."""
     source = trail.hops[0]
     column = source.element[-1] if table.batch.ndim > 1 else 0
     offence, name = _extreme(source.value), table.column_name(column)
@@ -177,6 +177,7 @@ def _in_cells(
     cells: Sequence[tuple[int, int]],
     judge: Callable[[Array], Offence | None],
 ) -> Evidence:
+    """Evidence on the columns from which the faulty elements were computed directly."""
     names = (table.column_name(column) for leaf, column in cells if (table := tables[leaf]))
     found = replace(found, columns=tuple(dict.fromkeys(n for n in names if n is not None)) or None)
     for leaf in dict.fromkeys(leaf for leaf, _ in cells):
@@ -193,6 +194,7 @@ def _in_cells(
 
 
 def _offence(birth: Birth, values: Array) -> Offence | None:
+    """What is wrong with these values of the batch, if other samples can be tested for it."""
     if birth.source == "input":
         if birth.nan:
             return Offence(math.nan, "a NaN", np.isnan)

@@ -69,7 +69,10 @@ class _Entry:
 
 
 class Catalogue:
-    """A replay is slow, so trials are sorted by their looks and only the first of each gets one."""
+    """Sorts the failed trials of a scan by their fault, and keeps each fault's samples.
+
+    A replay is slow, so only the first of the trials that look alike gets one.
+    """
 
     def __init__(self, recording: Recording, call: Call, trials: Trials) -> None:
         self._recording, self._call, self._trials = recording, call, trials
@@ -93,6 +96,7 @@ class Catalogue:
         self._shelf.add(self._kept(trial, None, number))
 
     def is_error(self, trial: Trial) -> bool:
+        """Whether a trial failed. A masked NaN or an ignored infinity is no failure."""
         if (symptom := trial.outcome.symptom) is None:
             return False
         is_plain = not self._recording.options.ignore and not symptom.may_be_harmless
@@ -107,6 +111,7 @@ class Catalogue:
         return self._verdict(trial, 0).arrives_in is not None
 
     def add(self, sighting: Sighting, sample: BadSample | None = None) -> None:
+        """Enter a failed trial under its fault, with the sample that is to blame if one is."""
         verdict = self._verdict(sighting.trial, sighting.number)
         origin = guard.optional(partial(self._origin, sighting, verdict), None)
         key = verdict.birth, origin.place if isinstance(origin, Origin) else origin
@@ -155,6 +160,7 @@ class Catalogue:
         return guard.optional(partial(explain.with_origin, kept, origin, self._shelf), kept)
 
     def _verdict(self, trial: Trial, number: int) -> _Verdict:
+        """What a replay says of a failed trial, or said of an earlier one that looked the same."""
         looks = self._looks(trial)
         if looks in self._verdicts:
             return self._verdicts[looks]
@@ -187,7 +193,7 @@ class Catalogue:
         return sign and sign.signature, trial.outcome.symptom, dirty, self._trials.probe(trial.job)
 
     def _has_errors(self, kept: Kept) -> bool:
-        """Asks the run, by entering the step as its only fault for a moment."""
+        """Whether a step has an error under the ignored layers. The run is asked for a moment."""
         scan = self._call.scan
         self._shelf.add(kept)
         self._recording.update(self._call, scan=Scan(tallies=(Tally(kept.step.order),)))
@@ -213,7 +219,7 @@ class Catalogue:
 
 
 def _with_row(trace: Trace, row: int | None, named: Evidence | None) -> Trace:
-    """The trials have shown which row it is, if any. Counts over one batch would mislead."""
+    """The trace with the row that the trials have isolated, and no counts over one batch."""
 
     def amended(fault: Fault) -> Fault:
         if row is None or named is None:

@@ -48,7 +48,7 @@ def bad_rows(bad: Grid, healthy: Grid, fails: Fails) -> list[int]:
         return fails(healthy.with_rows(bad, rows))
 
     def fails_elsewhere(row: int) -> bool:
-        """Otherwise it may only have ousted a row that the batch needs, such as its one event."""
+        """Whether the row fails in other places too, and did not just oust a needed one."""
         places = [(row + shift) % bad.size for shift in range(1, _OTHER_PLACES + 1)]
         return any(fails(healthy.with_rows(bad, [row], at=[place])) for place in places)
 

@@ -51,7 +51,10 @@ def scan(
     on_progress: OnProgress,
     start: State | None = None,
 ) -> Run:
-    """`start` has values, by path, to scan on in place of the model's own."""
+    """Try every batch of the data, and give a run with the bad samples.
+
+    `start` has values, by path, to use in place of the model's own variables.
+    """
     if not keras_private.is_model(model):
         raise TypeError(f"scan() takes a Keras model first, but received {type(model).__name__}.")
     refuse_tpu(model)
@@ -81,7 +84,7 @@ def scan(
 def _go_through(
     lots: Iterator[Lot], scanner: Scanner, total: int | None, on_progress: OnProgress
 ) -> str | None:
-    """Gives what ended it early, if anything did."""
+    """Hand each batch to the scanner. Gives a word on what ended that early, if anything did."""
     ended = None
     try:
         try:
@@ -100,7 +103,7 @@ def _go_through(
 
 
 def scan_and_tell(model: keras.Model, data: Data, options: Options) -> Run:
-    """With a line that shows how far it has got."""
+    """Scan, with a line that shows how far it has got."""
     latest: list[ScanProgress] = []
 
     def activity() -> str:
@@ -128,7 +131,7 @@ def _batch_size(given: Any) -> int:
 
 
 def _preprocessed(model: keras.Model, data: Data) -> Data:
-    """keras-hub's `fit` sends its data through the model's preprocessor in a pipeline."""
+    """The data as a keras-hub model's `fit` would get it: after the model's preprocessor."""
     x, y, sample_weight = (data.parts[part] for part in batch.KERAS_PARTS)
     if getattr(model, "preprocessor", None) is None or not hasattr(model, "preprocess_samples"):
         return data

@@ -36,7 +36,10 @@ class _Waiting(NamedTuple):
 
 
 class Scanner:
-    """Give it each lot, then call `finish`. What it finds goes into `catalogue`."""
+    """Finds the samples that make batches fail, and enters them in its `catalogue`.
+
+    Give it each batch with `take`, and then call `finish`.
+    """
 
     def __init__(self, recording: Recording, call: Call, trials: Trials) -> None:
         self._recording, self._call, self._trials = recording, call, trials
@@ -107,7 +110,7 @@ class Scanner:
         del self._waiting[0]
 
     def _list_non_finite_rows(self, number: int, lot: Lot, trial: Trial) -> None:
-        """On ruined weights no row can be tried, but a NaN in a row is plain to see."""
+        """List the rows that hold a NaN or an infinity. On ruined weights none can be tried."""
         self._recording.note_gap(self._call, _RUINED)
         bad = Grid.of(lot.data, lot.size)
         rows = bad.dirty_rows if self.catalogue.is_harmed_by_batch(trial) else []
@@ -134,6 +137,7 @@ class Scanner:
         return lot, self._healthy
 
     def _look_into(self, number: int, given: Lot, may_invent: bool) -> None:
+        """Find the rows and columns that make a batch fail, by trying them among healthy ones."""
         lot, sound = self._earliest(given)
         bad, fails = Grid.of(lot.data, lot.size), partial(self._fails, lot)
         known = Grid.of(sound.data, sound.size) if sound else self._stand_ins.get(lot is given)
@@ -175,7 +179,7 @@ class Scanner:
 
 
 def _described(lot: Lot, bad: Grid, row: int, columns: Sequence[Column], name: Name) -> BadSample:
-    """With the names of the row's bad columns, and the value in the first."""
+    """A bad sample, with the names of its bad columns and the value in the first."""
     found = BadSample(name.sample, name.source)
     if not columns:
         return found

@@ -12,7 +12,7 @@ from tfinspect.execute.executable import Executable
 from tfinspect.execute.job import Job
 from tfinspect.execute.snapshot import Snapshot
 from tfinspect.execute.variables import State, Variables
-from tfinspect.experiment.bench import Bench, Outcome
+from tfinspect.experiment.bench import Bench, BenchRun
 from tfinspect.experiment.changes import OtherBatch
 from tfinspect.experiment.model_step import ModelStep
 from tfinspect.graph.variants import Tap
@@ -28,7 +28,7 @@ class Trial(NamedTuple):
     """One batch, and what the step gave for it."""
 
     job: Job
-    outcome: Outcome
+    outcome: BenchRun
 
 
 class Trials:
