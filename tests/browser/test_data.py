@@ -5,7 +5,7 @@ import re
 from playwright.sync_api import expect
 
 from tests.browser import cells
-from tests.browser.lab import button, findings
+from tests.browser.lab import button, findings, tensor
 
 
 def find_all(view):
@@ -60,6 +60,17 @@ def test_a_pipeline_written_in_the_call_is_scanned_on_the_good_weights(lab):
     expect(table_rows(view).locator("td:first-child")).to_have_text(["25", "90", "151"])
     expect(findings(view)).to_contain_text("on the weights from before step")
     assert lab.evaluate("is_finite(model)") == "False"
+
+
+def test_the_trail_of_a_map_on_batches_opens_at_the_record_and_says_that_it_was_rebuilt(lab):
+    rows = "tf.data.Dataset.from_tensor_slices((raw, raw[:, 0])).shuffle(200, seed=0).batch(16)"
+    lab.run(f"raw = np.ones((200, 3), 'float32')\nraw[77, 1] = -5\nbatches = {rows}")
+    logs = "batches.map(lambda x, y: (tf.math.log(x), y))"
+    view = lab.show(f"%tfinspect history = linear(3).fit({logs}, verbose=0)")
+    findings(view).get_by_role("group", name="Trail").get_by_role("button").first.click()
+    expect(tensor(view).get_by_label("Value of the element")).to_have_text("−5")
+    expect(view).to_contain_text("a rebuilt batch")
+    expect(view.get_by_role("tree")).not_to_contain_text("Placeholder")
 
 
 def test_a_missing_label_is_marked_and_comes_first(lab):

@@ -16,8 +16,8 @@ from tfinspect.diagnose import given_row
 from tfinspect.record import NotKeptError
 
 
-def fitted(model, *data, **options):
-    with tfinspect.capture() as run:
+def fitted(model, *data, on_error="stop", **options):
+    with tfinspect.capture(on_error=on_error) as run:
         model.fit(*data, verbose=0, shuffle=False, **options)
     return run
 
@@ -48,7 +48,7 @@ def test_data_that_is_derived_in_the_call_is_scanned_while_its_source_lives(form
     x[[12, 95], 1] = np.nan
     if form == "pipeline":
         source = tf.data.Dataset.from_tensor_slices((x, y))
-        run, samples = fitted(model, source.shuffle(100).batch(10)), (12, 95)
+        run, samples = fitted(model, source.shuffle(100).batch(10), on_error="continue"), (12, 95)
     else:
         source = x.copy()
         run, samples = fitted(model, source[10::5], y[10::5]), (17,)

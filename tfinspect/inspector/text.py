@@ -46,7 +46,8 @@ def badges(dumps: list[Dump]) -> list[str]:
 
 def op_label(dump: Dump) -> str:
     """Batch tensors and ruined weights go by their own names, and ops by their type."""
-    if dump.phase in ("input", "weights") and not dump.input_indexes:
+    is_fed = dump.op_type == "Placeholder"  # It has an input if a map of the pipeline made it.
+    if dump.phase in ("input", "weights") and (is_fed or not dump.input_indexes):
         return dump.node.variable or dump.node_name
     return dump.op_type
 

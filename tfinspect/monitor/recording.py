@@ -122,6 +122,7 @@ class Recording:
                 self._open.remove(driver)
             self._progress.pop(call, None)
             self._note_dropped(self.store.shelf.end(call))
+            self.store.keep_pipeline(call)
             if call.stopped:  # Callbacks have had their say since.
                 self.store.note_weights(call)
             for old in self._calls[1 : -repeats.CALLS_WITH_HEALTHY_STEPS]:

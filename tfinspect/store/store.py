@@ -121,6 +121,11 @@ class Store:
     def note_rescan(self, call: Call, rescan: Rescan) -> None:
         self._rescans[call] = rescan
 
+    def keep_pipeline(self, call: Call) -> None:
+        """At a call's end: if it failed, see to it that its pipeline can still be scanned."""
+        if call in self._rescans and any(kept.step.symptom for kept in self.shelf.of(call)):
+            guard.optional(self._rescans[call].keep_pipeline, None)
+
     def can_scan(self, step: Step) -> bool:
         return step.owner in self._rescans and self._rescans[step.owner].obstacle is None
 
@@ -150,10 +155,7 @@ class Store:
         return not weights.are_sound(weights.read())
 
     def note_weights(self, call: Call) -> None:
-        """A call has ended. Remember its restored weights, to notice when they change, and the
-        pipeline that it failed on."""
-        if call in self._rescans and any(kept.step.symptom for kept in self.shelf.of(call)):
-            guard.optional(self._rescans[call].keep_pipeline, None)
+        """Remember the restored weights as they are now, to notice when they change."""
         if call in self._restored:
             weights = self._restored[call][0]
             self._restored[call] = weights, weights.fingerprint()
