@@ -51,6 +51,15 @@ def test_only_the_offending_element_of_a_dicts_input_is_marked():
     assert cells(watched.run)[0] == [('x["hours"][1]', "0")]
 
 
+def test_a_mask_that_hides_a_whole_row_is_marked():
+    scores, keep = np.ones((4, 3), "float32"), np.ones((4, 3), "float32")
+    keep[2] = 0
+    attend = tf.function(lambda scores, keep: tf.nn.softmax(tf.where(keep > 0, scores, -np.inf)))
+    watched = tfinspect.watch(attend)
+    watched(scores, keep)
+    assert cells(watched.run)[0] == [(f"keep[{n}]", "0") for n in range(3)]
+
+
 def test_a_value_at_fault_is_kept_from_a_row_too_long_to_list():
     x = np.ones((4, 400), "float32")
     x[1, 333] = -2

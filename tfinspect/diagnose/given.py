@@ -96,6 +96,10 @@ def _at_fault(finding: Finding, evidence: Evidence, part: str, values: Array) ->
         is_other_part = origin.node.is_given and origin.node_name.split("/")[0] != part
         is_other_part = is_other_part and not origin.node_name.startswith(_RECORD)
         return np.asarray(~np.isfinite(values) & (not is_other_part))
+    source = finding.trail[0].node_name if finding.trail else None
+    if evidence.part is None and source == part and finding.cause in ("data", "empty"):
+        # No single cell is to blame, as in a mask of all zeros. The trail ends at one of them.
+        return np.asarray(values == values[finding.elements[0][1:]])
     mask, columns = np.zeros(values.shape, bool), evidence.columns or ()
     # A dict's key counts as a column's name, and one error may be put down to several keys.
     if part != evidence.part and not any(part.endswith(f'["{key}"]') for key in columns):
