@@ -136,11 +136,13 @@ def test_what_may_not_have_been_read_is_said(tmp_path):
     rows = numbers(8)
     cached = rows.cache(str(tmp_path / "cache"))
     whole = [cached, rows.shuffle(8).take(4), rows.take(4).concatenate(rows.shuffle(8))]
+    whole.append(rows.enumerate().filter(lambda number, _: number % 4 != 0).shuffle(8))
     assert not any(Pipeline(data.batch(2)).unread for data in whole)
     list(cached)
     partial = [
         cached,
         rows.filter(lambda _: tf.random.uniform([]) < 0.5),
+        rows.shuffle(8).enumerate().filter(lambda number, _: number % 4 != 0),
         rows.shuffle(8).take_while(lambda x: x[0] < 4),
         rows.shuffle(8).take(4).concatenate(rows),
     ]
@@ -232,6 +234,16 @@ def test_a_maps_arguments_go_by_the_users_names_and_a_rebuilt_batch_is_said_to_b
     assert listed(run, "sample", "value") == [(5, -3)]
     assert "the record's price" in run.origin.why
     assert "rebuilt batch" in run.origin.recorded.trace.notes[-1]
+
+
+def test_lines_that_are_numbered_inside_an_interleave(tmp_path):
+    def without_header(path):
+        numbered = tf.data.TextLineDataset(path).enumerate().filter(lambda number, _: number > 0)
+        return numbered.map(lambda _, line: tf.strings.to_number(line))
+
+    (path := tmp_path / "data.txt").write_text("amount\n1\nnan\n")
+    data = Dataset.from_tensor_slices([str(path)]).interleave(without_header)
+    assert bad_names(Pipeline(data.batch(2))) == [(2, f"{path}, line 3")]
 
 
 def test_the_header_of_a_single_listed_file_stays_skipped(tmp_path):

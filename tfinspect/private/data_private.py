@@ -175,6 +175,17 @@ class Stage:
         return tf.reshape(given if tf.is_tensor(given) else given._tensors[0], [-1])
 
     @property
+    def is_counter(self) -> bool:
+        """Whether it is a source without an end, such as what `enumerate` counts with."""
+        if self.inputs:
+            return False
+        if tf.executing_eagerly():
+            return bool(self.dataset.cardinality() == tf.data.INFINITE_CARDINALITY)
+        # Inside a function there is no cardinality, but `enumerate` wraps its range in this op.
+        variant = self.dataset._variant_tensor
+        return bool(tf.is_symbolic_tensor(variant) and variant.op.type == "RewriteDataset")
+
+    @property
     def reads_in_order(self) -> bool:
         """Whether a reader of files finishes each before it begins the next."""
         if not hasattr(self.dataset, "_impl") or self.paths.shape[0] == 1:

@@ -117,17 +117,11 @@ def is_endless(stage: Stage) -> bool:
         return True
     if stage.kind == "take" and (stage.number("count") or 0) >= 0:
         return False
-    if is_counter(stage) or stage.kind in ("random", "shuffle_and_repeat"):
+    if stage.is_counter or stage.kind in ("random", "shuffle_and_repeat"):
         return True
     if stage.kind == "zip":
         return all(map(is_endless, stage.inputs))
     return any(map(is_endless, stage.inputs))
-
-
-def is_counter(stage: Stage) -> bool:
-    """Whether it is a source without an end, such as what `enumerate` counts with."""
-    is_source = tf.executing_eagerly() and not stage.inputs
-    return is_source and bool(stage.dataset.cardinality() == tf.data.INFINITE_CARDINALITY)
 
 
 def is_constant(stage: Stage) -> bool:

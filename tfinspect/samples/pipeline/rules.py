@@ -165,7 +165,7 @@ def _no_rule(stage: Stage, need: Need) -> Tagged:
 
 def _may_lose_records(stage: Stage, keeps_repeats: bool) -> bool:
     """Whether a stage may let fewer records through in a copy of the pipeline with no shuffles."""
-    if stage.kind in ("filter", "take_while") and maps.draws(stage.function):
+    if stage.kind in ("filter", "take_while") and _filters_by_chance(stage):
         return True
     if stage.kind == "zip":
         lengths = {facts.length(branch.dataset) for branch in stage.inputs if _has_records(branch)}
@@ -248,9 +248,29 @@ def _filter(stage: Stage, need: Need) -> Tagged:
     tagged = _input(stage, need, counted=need.counted or needs_order)
     keeps = unconverted(lambda tags, element: function.call(element, captured))
     tagged = tagged.then(lambda dataset: getattr(dataset, stage.kind)(keeps))
-    if maps.draws(function) or (ends_early and facts.is_scrambled(stage)):
+    if _filters_by_chance(stage) or (ends_early and facts.is_scrambled(stage)):
         return tagged.missing(_BY_CHANCE.format(stage.kind))
     return tagged
+
+
+def _filters_by_chance(stage: Stage) -> bool:
+    """Whether a filter draws at random, or can see a number that a record gets by chance.
+
+    `shuffle(...).enumerate().filter(...)` drops other records in each epoch.
+    """
+
+    def numbers_by_chance(zipped: Stage) -> bool:
+        numbers = [
+            branch
+            for branch in zipped.inputs
+            if not _has_records(branch)
+            and (branch.is_counter or facts.has(branch, "range", "scan", "random"))
+        ]
+        is_reordered = facts.is_scrambled(zipped) or facts.is_endless(zipped)
+        return any(is_reordered or facts.has(branch, "random") for branch in numbers)
+
+    zips = (earlier for earlier in facts.upstream(stage) if earlier.kind == "zip")
+    return maps.draws(stage.function) or any(map(numbers_by_chance, zips))
 
 
 def _ignore_errors(stage: Stage, need: Need) -> Tagged:
@@ -443,7 +463,7 @@ def _window(stage: Stage, need: Need) -> Tagged:
 def _has_records(branch: Stage) -> bool:
     """Whether a branch of a `zip` brings data, and not a constant, a count or a random number."""
     sources = facts.sources(branch)
-    if all(one.kind in ("constant", "random") or facts.is_counter(one) for one in sources):
+    if all(one.kind in ("constant", "random") or one.is_counter for one in sources):
         return False
     is_range = all(one.kind == "range" for one in sources)
     return not is_range or facts.has(branch, "map", "flat_map", "interleave")
@@ -466,7 +486,7 @@ def _zip(stage: Stage, need: Need) -> Tagged:
     ending = [
         at
         for at, one in enumerate(inputs)
-        if (at in whole and not need.counted) or not (facts.is_endless(one) or _counts(one))
+        if (at in whole and not need.counted) or not facts.is_endless(one)
     ]
     lengths = {facts.length(datasets[at]) for at in ending}
     is_uneven = whole and len(ending) > 1 and (len(lengths) > 1 or None in lengths)
@@ -501,13 +521,9 @@ def _zip(stage: Stage, need: Need) -> Tagged:
     )
 
 
-def _counts(branch: Stage) -> bool:
-    """Whether it is the counter of an `enumerate`, which also inside a function has no end."""
-    return branch.kind == "range" and branch.number("stop") == tf.int64.max
-
-
 def _tells_least(branch: Stage) -> tuple[bool, bool]:
-    return facts.is_constant(branch), facts.has(branch, "random") or _counts(branch)
+    """Orders branches without records: a range names a row best, and a constant worst."""
+    return facts.is_constant(branch), facts.has(branch, "random") or branch.is_counter
 
 
 def _zip_to_the_end(datasets: list[Dataset], whole: list[int], others: list[int]) -> Dataset:
