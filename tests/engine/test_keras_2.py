@@ -224,3 +224,13 @@ with tfinspect.capture() as run:
 assert run.origin.phase == "input"
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_an_overflow_that_loss_scaling_skips_is_called_a_skipped_update():
+    layers = tf_keras.layers
+    stack = [layers.Dense(1, dtype="mixed_float16"), layers.Activation("linear", dtype="float32")]
+    model = tf_keras.Sequential([tf_keras.Input((4,)), *stack])
+    model.compile(tf_keras.mixed_precision.LossScaleOptimizer(tf_keras.optimizers.SGD()), "mse")
+    x, y = data(8)
+    notices = [f for f in watched_fit(model, x, 100 * y).findings if f.severity == "notice"]
+    assert [notice.title.startswith("Skipped update") for notice in notices] == [True]

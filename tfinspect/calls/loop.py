@@ -87,7 +87,7 @@ class Loop(Driver):
         """`on_skip` is called when a step has been undone, before the user's loop goes on."""
         super().__init__(recording, kind, name, subject)
         self._on_skip = on_skip
-        self._turn = threading.Lock()
+        self._turn = threading.RLock()
         self._parameters: list[str] | None = None
         self._routes = Routes()
 

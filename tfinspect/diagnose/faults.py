@@ -265,7 +265,7 @@ def written_from_outside(call: Call) -> Finding:
         kind="non_finite",
         severity="error",
         title=f"Non-finite weights after {call.kind}, step {last}",
-        message=f"No step did harm, but the call ended with the {names} non-finite.",
+        message=f"No step did harm, but code outside the steps left the {names} non-finite.",
         **causes.account_of_writer(first)._asdict(),
         model=call.model,
         call=call.kind,

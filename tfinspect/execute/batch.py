@@ -66,7 +66,7 @@ def leaves(parts: dict[str, Any]) -> list[Leaf]:
     ]
 
 
-def shares(value: Any) -> Sequence[Any]:
+def per_replica(value: Any) -> Sequence[Any]:
     """The pieces of a distributed value, one for each replica. Any other value is one piece."""
     return value.values if isinstance(value, tf.distribute.DistributedValues) else [value]
 
@@ -75,9 +75,9 @@ def feeds(parts: dict[str, Any], inputs: Sequence[Tensor]) -> dict[int, Feed]:
     """Which of a function's flat inputs are the batch."""
     described: dict[int, Feed] = {}
     found = leaves(parts)
-    sizes = [_rows(share) for share in shares(_first_with_rows(found))]
+    sizes = [_rows(piece) for piece in per_replica(_first_with_rows(found))]
     for number, leaf in enumerate(found):
-        pieces = shares(leaf.value)
+        pieces = per_replica(leaf.value)
         for replica, piece in enumerate(pieces):
             name = leaf.name if len(pieces) == 1 else f"{leaf.name}/replica_{replica}"
             has_rows = len(pieces) == len(sizes) and 0 < _rows(piece) == sizes[replica]
@@ -96,11 +96,11 @@ def feeds(parts: dict[str, Any], inputs: Sequence[Tensor]) -> dict[int, Feed]:
 
 
 def row_count(parts: dict[str, Any]) -> int:
-    return sum(_rows(share) for share in shares(_first_with_rows(leaves(parts))))
+    return sum(_rows(piece) for piece in per_replica(_first_with_rows(leaves(parts))))
 
 
 def _first_with_rows(found: list[Leaf]) -> Any:
-    return next((leaf.value for leaf in found if any(map(_rows, shares(leaf.value)))), None)
+    return next((leaf.value for leaf in found if any(map(_rows, per_replica(leaf.value)))), None)
 
 
 def _rows(piece: Any) -> int:

@@ -200,7 +200,7 @@ def widened(tensor: Value, wider: Mapping[tf.DType, tf.DType]) -> Value:
 
 def keeps_shapes(leaf: Any) -> bool:
     """Whether other rows in this tensor of the batch leave the shapes in a step as they are."""
-    piece = batch.shares(leaf)[0]
+    piece = batch.per_replica(leaf)[0]
     return isinstance(piece, tf.Tensor) and piece.dtype != tf.string
 
 
@@ -216,7 +216,7 @@ def take_rows(leaf: Any, rows: Array) -> Any:
 
 def _reordered(leaf: Any, order: Array) -> Sequence[Any]:
     """Each replica's piece of a tensor of the batch, with the rows taken in this order."""
-    pieces = batch.shares(leaf)
+    pieces = batch.per_replica(leaf)
     if sum(piece.shape[0] or 0 for piece in pieces if piece.shape.rank) != len(order):
         return pieces
     if all(isinstance(piece, tf.Tensor) for piece in pieces):
@@ -226,7 +226,7 @@ def _reordered(leaf: Any, order: Array) -> Sequence[Any]:
 
 def _cut_like(leaf: Any, array: Array) -> Sequence[Value]:
     """An array, cut into one piece for each replica as that tensor of the batch is."""
-    pieces = batch.shares(leaf)
+    pieces = batch.per_replica(leaf)
     ends = np.cumsum([piece.shape[0] for piece in pieces])
     return [
         tf.constant(cut.astype(piece.dtype.as_numpy_dtype), piece.dtype)
@@ -239,7 +239,7 @@ def _with_pieces(setup: Setup, pieces: Mapping[int, Sequence[Any]]) -> Setup:
         id(old): _on_device_of(old, new)
         for number, own in pieces.items()
         for old, new in zip(
-            batch.tensors_in(list(batch.shares(setup.leaves[number].value))),
+            batch.tensors_in(list(batch.per_replica(setup.leaves[number].value))),
             batch.tensors_in(list(own)),
             strict=True,
         )

@@ -293,7 +293,7 @@ def observing_traces(
 
 
 _handle_observers: list[tuple[int, Callable[[Any, Tensor], None]]] = []
-_handle_lock = threading.Lock()
+_handle_lock = threading.RLock()
 
 
 @functools.cache

@@ -23,7 +23,10 @@ from tfinspect.store.held import Held
 
 
 class Kept(Held):
-    """It refers to the user's variables weakly, and to their model not at all."""
+    """A recorded step with its snapshot, its executable and, once replayed, its trace.
+
+    It refers to the user's variables weakly, and to their model not at all.
+    """
 
     def __init__(
         self, step: Step, executable: Executable, snapshot: Snapshot, weights: Weights, exact: bool

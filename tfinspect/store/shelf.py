@@ -22,7 +22,7 @@ class Shelf:
         self._memory = memory
         self._recorded: dict[Step, Kept] = {}
         self._latest: dict[Call, Kept] = {}
-        """Recorded only until the call's next snapshot."""
+        """Each call's newest snapshot, which is recorded only until its next one."""
         self._spares: dict[Call, list[Kept]] = defaultdict(list)
         """Earlier snapshots of a running fit, in case that it turns out to have diverged."""
         self._examined: dict[Step, Kept] = {}
@@ -41,7 +41,7 @@ class Shelf:
             del self._examined[kept.step]
 
     def all(self) -> list[Kept]:
-        """In order of time."""
+        """The recorded steps, in order of time."""
         with self._lock:
             return sorted(self._recorded.values(), key=lambda kept: kept.step.order)
 
@@ -115,6 +115,7 @@ class Shelf:
                 kept.leave_accelerator()
 
     def retire(self) -> None:
+        """Give back memory for a newer run: drop the values, and move snapshots to disk."""
         for kept in self.all():
             kept.drop_values()
             kept.thaw()
@@ -172,6 +173,7 @@ class Shelf:
 
 
 def _is_needed(step: Step) -> bool:
+    """Whether it went wrong, or holds the weights that a restore goes back to."""
     return step.symptom is not None or step.number in step.owner.last_good.values()
 
 
