@@ -207,7 +207,8 @@ def _counted(way: Way, values: Values) -> Way | None:
     summed = as_real(values.array(way.leads[place + 1].spot.dump))
     # Whole numbers that are added up are counts. Under a maximum or a mean they may be pixels.
     op = way.leads[place].spot.dump.op_type
-    is_plain_sum = place in way.places_of("sum") and (op != "Mean" or summed.max() <= 1)
+    adds_up = facts_of(op).flow == "reduce" or "Segment" in op  # A resize or a pooling blends.
+    is_plain_sum = adds_up and place in way.places_of("sum") and (op != "Mean" or summed.max() <= 1)
     if way.ending == "batch" and (is_tested or (is_plain_sum and (summed % 1 == 0).all())):
         return way._replace(ending="no_count")
     return None
