@@ -22,7 +22,10 @@ class Column(NamedTuple):
 
 
 class Grid:
-    """Dense tensors are held as arrays. Whatever lacks the batch's rows is left as it is."""
+    """One batch, from which others are made by exchanging its rows or cells. It never changes.
+
+    `leaves` are its tensors, the dense ones as arrays. One that has no batch axis is left as it is.
+    """
 
     def __init__(self, structure: Any, leaves: Sequence[Any], size: int) -> None:
         self._structure, self.leaves, self.size = structure, leaves, size
@@ -45,7 +48,7 @@ class Grid:
 
     @property
     def data(self) -> Any:
-        """As the step takes it."""
+        """The batch as the step takes it: tensors, in their own nesting."""
         flat = [tf.constant(leaf) if isinstance(leaf, np.ndarray) else leaf for leaf in self.leaves]
         return tf.nest.pack_sequence_as(self._structure, flat)
 
@@ -111,7 +114,7 @@ class Grid:
 
     @cached_property
     def dirty_rows(self) -> list[int]:
-        """Those that hold a NaN or an infinity."""
+        """The rows that hold a NaN or an infinity."""
         return sorted({int(row) for mask in self._holes.values() for row in np.nonzero(mask)[0]})
 
     def dirty_columns(self, row: int) -> list[Column]:
@@ -122,14 +125,14 @@ class Grid:
         ]
 
     def filled(self, leaf: int) -> "Grid":
-        """With an ordinary number throughout one dense tensor. As an id or a label, that is 0."""
+        """This batch with an ordinary number throughout one dense tensor: 0 for ids or labels."""
         leaves = list(self.leaves)
         if is_numeric(leaves[leaf]):
             leaves[leaf] = np.full_like(leaves[leaf], 0.5)
         return self._with(leaves)
 
     def patched(self) -> "Grid":
-        """With an ordinary number in place of each NaN and infinity."""
+        """This batch with an ordinary number in place of each NaN and infinity."""
         leaves = list(self.leaves)
         for leaf, mask in self._holes.items():
             usual = leaves[leaf][~mask]
