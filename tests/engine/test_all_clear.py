@@ -196,3 +196,10 @@ def test_watch_on_a_method_tells_equal_instances_apart():
     one, other = Scaler(0.0), Scaler(0.0)
     one.divide(tf.constant(0.0))
     assert (one.divide.run.origin.op_type, other.divide.run.calls) == ("RealDiv", [])
+
+
+def test_a_step_that_is_slow_to_replay_waits_until_the_run_is_looked_at(monkeypatch, capsys):
+    monkeypatch.setattr("tfinspect.monitor.reporter._SECONDS_PER_OP", 1e3)
+    run = watched_fit(log_net(), *spoilt())
+    assert "There may be more warnings" in capsys.readouterr().err
+    assert [step.number for step in run.steps if run.source.is_replayed(step)] == [2]

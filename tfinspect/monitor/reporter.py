@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import time
 import weakref
 from collections.abc import Collection, Hashable
 from pathlib import Path
@@ -15,6 +16,13 @@ from tfinspect.run import Run
 from tfinspect.store.kept import Kept
 from tfinspect.store.store import Store
 
+_SECONDS_PER_OP = 3e-4
+_TURNS_PER_LOOP = 20
+"""A replay's cost is estimated by these, before it runs."""
+_FREE_SECONDS, _FREE_FRACTION = 1.0, 0.02
+"""An unasked replay may take so long, or this fraction of its call's time if that is more."""
+_UNLOOKED = "There may be more warnings. print(run) replays the healthy steps to look for them."
+
 
 class Reporter:
     """Speaks for one run. A quiet one prints nothing, and leaves it to its maker to show it."""
@@ -24,7 +32,7 @@ class Reporter:
         """Whether an error may have come since the last report."""
         self._store, self._run, self._options, self._quiet = store, run, options, quiet
         self._told: set[Hashable] = set()
-        self._has_printed = False
+        self._has_printed = self._left_unlooked = False
 
     def report(self, prints: bool = True) -> None:
         """Tell of new errors, with the run's warnings, and save the run if that was asked for."""
@@ -92,14 +100,20 @@ class Reporter:
         calls = self._run.calls
         if not any(call.interrupted or call.raised == "KeyboardInterrupt" for call in calls[-2:]):
             trained = {call.model for call in calls if call.trains}
-            kept = self._store.shelf.all()
-            self._run.replay(each.step for each in kept if _is_worth_a_look(each, trained))
+            healthy = (kept for kept in self._store.shelf.all() if kept.step.symptom is None)
+            latest = {kept.step.owner: kept for kept in healthy if _is_worth_a_look(kept, trained)}
+            waiting = [kept for kept in latest.values() if kept.trace is None]
+            self._run.replay(kept.step for kept in waiting if _is_quick_to_replay(kept))
+            self._left_unlooked = any(kept.trace is None for kept in waiting)
         return self._take_untold("warning")
 
     def _print(self, findings: list[Finding]) -> None:
         self._has_printed = True
         print(self._run.describe(findings, self._told), file=sys.stderr)
         self._told.update(self._run.outcomes)
+        if self._left_unlooked and _UNLOOKED not in self._told:
+            self._told.add(_UNLOOKED)
+            print(_UNLOOKED, file=sys.stderr)
 
     def _print_outcomes(self) -> None:
         """What became of the calls since a verdict was printed in their midst."""
@@ -127,6 +141,13 @@ def _is_worth_a_look(kept: Kept, trained: Collection[str]) -> bool:
         return False
     has_loss = bool(call.losses) and call.model not in trained
     return call.kind != "predict" and not call.validation and (call.trains or has_loss)
+
+
+def _is_quick_to_replay(kept: Kept) -> bool:
+    places, began = kept.executable.program.places, kept.step.owner.began
+    ops = sum(1 if place.direct else _TURNS_PER_LOOP for place in places)
+    allowed = max(_FREE_SECONDS, _FREE_FRACTION * (time.time() - (began or time.time())))
+    return ops * _SECONDS_PER_OP <= allowed
 
 
 def _key(finding: Finding) -> Hashable:
