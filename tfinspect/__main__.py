@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import runpy
 import shlex
 import signal
@@ -32,7 +33,8 @@ _FRAMEWORKS = ("tensorflow", "keras", "tf_keras")
 
 def main() -> int:
     parser = _parser()
-    given = parser.parse_args()
+    strict, arguments = _without_strict(sys.argv[1:])
+    given = parser.parse_args(arguments)
     if given.module is not None:
         command = ["-m", *given.module, *given.command]
     else:
@@ -44,6 +46,7 @@ def main() -> int:
         parser.error(f"there is no file {path}.")
     words = [w for name in _OPTIONS for value in vars(given)[name] for w in (name, value)]
     words += ["--no-stop"] if given.no_stop else []
+    words += strict
     try:
         if given.module is not None or not _is_saved_run(path):
             options = Options.of(**parse(shlex.join(words)).options)
@@ -61,6 +64,24 @@ def main() -> int:
     return status
 
 
+def _without_strict(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """The words of the option `--strict [KINDS]`, and all the others.
+
+    argparse would take the script's name for the kinds.
+    """
+    strict, others, rest = list[str](), list[str](), list(arguments)
+    while rest and rest[0].startswith("--") and rest[0] != "--":
+        word = rest.pop(0)
+        if word.partition("=")[0] == "--strict":
+            strict += word.split("=", 1)
+            are_kinds = rest and re.fullmatch(r"[\w,]+", rest[0]) and not os.path.isfile(rest[0])
+            if word == "--strict" and are_kinds:
+                strict.append(rest.pop(0))
+        else:
+            others += [word, rest.pop(0)] if word in _OPTIONS and rest else [word]
+    return strict, others + rest
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m tfinspect",
@@ -74,6 +95,9 @@ def _parser() -> argparse.ArgumentParser:
     for name, (value, text) in _OPTIONS.items():
         parser.add_argument(name, dest=name, metavar=value, help=text, action="append", default=[])
     parser.add_argument("--no-stop", action="store_true", help="the same as --on-error continue")
+    parser.add_argument(
+        "--strict", nargs="?", metavar="KINDS", help="count warnings, or these kinds, as errors"
+    )
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser

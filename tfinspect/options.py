@@ -1,5 +1,6 @@
 """The options that every way of watching shares, checked before anything runs."""
 
+import difflib
 import operator
 import os
 import sys
@@ -9,7 +10,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from tfinspect.diagnose import ignore_entries
+from tfinspect.diagnose import WARNING_KINDS, ignore_entries
 from tfinspect.record.archive.container import reading
 
 DEFAULT_MEMORY = 256 << 20
@@ -26,6 +27,8 @@ class Options:
     steps: frozenset[int]
     memory: int
     save_to: Path | None
+    strict: tuple[str, ...] = ()
+    """The kinds of warning that count as errors."""
 
     @classmethod
     def of(
@@ -37,13 +40,34 @@ class Options:
         steps: int | Iterable[int] | None = (),
         memory: float = DEFAULT_MEMORY,
         save_to: str | os.PathLike[str] | None = None,
+        strict: object = False,
     ) -> "Options":
         if isinstance(memory, bool) or not isinstance(memory, Real):
             raise TypeError(f"`memory` must be a number of bytes, such as 2**28, not {memory!r}.")
         if not 0 <= float(memory) < float("inf"):
             raise ValueError(f"`memory` must be a finite number of bytes from 0 up, not {memory}.")
         action = _on_error(on_error, stop)
-        return cls(ignore_entries(ignore), action, _steps(steps), int(memory), _path(save_to))
+        layers, path = ignore_entries(ignore), _path(save_to)
+        return cls(layers, action, _steps(steps), int(memory), path, _strict(strict))
+
+
+def _strict(strict: object) -> tuple[str, ...]:
+    if strict is None or isinstance(strict, bool):
+        return WARNING_KINDS if strict else ()
+    if isinstance(strict, str):
+        strict = [kind.strip() for kind in strict.split(",")]
+    if not isinstance(strict, Iterable):
+        raise TypeError(f"`strict` must be True, False or kinds of warning, not {strict!r}.")
+    kinds = tuple(strict)
+    for kind in kinds:
+        if kind not in WARNING_KINDS:
+            close = difflib.get_close_matches(str(kind), WARNING_KINDS, n=1)
+            hint = f" Did you mean {close[0]!r}?" if close else ""
+            raise ValueError(
+                f"`strict` got {kind!r}, which is no kind of warning.{hint} "
+                f"The kinds are {', '.join(sorted(WARNING_KINDS))}."
+            )
+    return kinds
 
 
 def _on_error(on_error: Any, stop: Any) -> OnError:

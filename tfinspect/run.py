@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _SHOWN_FIELDS = operator.attrgetter(
     *("step_count", "restored", "changed_by", "stopped", "raised"),
-    *("unwatched", "gaps", "spoilt_by", "unchecked", "interrupted"),
+    *("unwatched", "gaps", "spoilt_by", "unchecked", "interrupted", "concerns"),
 )
 """The fields of a call that change while it runs, and that the view shows."""
 

@@ -37,6 +37,7 @@ def capture(
     steps: int | Iterable[int] = (),
     memory: int = DEFAULT_MEMORY,
     save_to: str | os.PathLike[str] | None = None,
+    strict: bool | str | Iterable[str] = False,
 ) -> "Session":
     """Watch the Keras calls, custom steps and eager code in a `with` block. Gives the `Run`.
 
@@ -49,9 +50,16 @@ def capture(
         steps: Further step numbers to record.
         memory: Bytes for kept values, batches and snapshots, apart from the newest snapshot.
         save_to: Where to save the run whenever a call ends or raises.
+        strict: `True`, or the kinds of warning that are to count as errors.
     """
     options = Options.of(
-        ignore=ignore, stop=stop, on_error=on_error, steps=steps, memory=memory, save_to=save_to
+        ignore=ignore,
+        stop=stop,
+        on_error=on_error,
+        steps=steps,
+        memory=memory,
+        save_to=save_to,
+        strict=strict,
     )
     session: Session = __getattr__("Session")(options)
     return session
@@ -66,13 +74,20 @@ def watch(
     steps: int | Iterable[int] = (),
     memory: int = DEFAULT_MEMORY,
     save_to: str | os.PathLike[str] | None = None,
+    strict: bool | str | Iterable[str] = False,
 ) -> "Watched":
     """Wrap a function or a model so that each call is one watched step. `.run` is its `Run`.
 
     The options are those of `capture`. Nothing stops the loop, since that is the caller's.
     """
     options = Options.of(
-        ignore=ignore, stop=stop, on_error=on_error, steps=steps, memory=memory, save_to=save_to
+        ignore=ignore,
+        stop=stop,
+        on_error=on_error,
+        steps=steps,
+        memory=memory,
+        save_to=save_to,
+        strict=strict,
     )
     require_tensorflow_backend()
     from tfinspect.api.function import Watched

@@ -39,11 +39,18 @@ class Callback(keras_private.FitsKeras2, keras.callbacks.Callback):  # type: ign
         steps: int | Iterable[int] = (),
         memory: int = DEFAULT_MEMORY,
         save_to: str | os.PathLike[str] | None = None,
+        strict: bool | str | Iterable[str] = False,
     ) -> None:
         super().__init__()
         require_tensorflow_backend()
         self._options = Options.of(
-            ignore=ignore, stop=stop, on_error=on_error, steps=steps, memory=memory, save_to=save_to
+            ignore=ignore,
+            stop=stop,
+            on_error=on_error,
+            steps=steps,
+            memory=memory,
+            save_to=save_to,
+            strict=strict,
         )
         self._open: list[KerasCall] = []
 

@@ -3,6 +3,7 @@
 from tfinspect.diagnose.collect import findings
 from tfinspect.diagnose.faults import errors
 from tfinspect.diagnose.given import given_row
+from tfinspect.diagnose.health import WARNING_KINDS
 from tfinspect.diagnose.ignoring import (
     ignore_entries,
     ignored_paths,
@@ -23,6 +24,7 @@ from tfinspect.diagnose.report import (
 )
 
 __all__ = [
+    "WARNING_KINDS",
     "Coverage",
     "Headline",
     "errors",

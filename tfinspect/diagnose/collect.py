@@ -36,7 +36,19 @@ def findings(calls: Sequence[Call], steps: Sequence[Step], is_ignored: IsIgnored
     unique: dict[Hashable, Finding] = {}
     for finding in others:
         unique.setdefault(_place(finding), finding)
-    return errors + sorted(unique.values(), key=lambda f: f.recorded.order if f.recorded else -1)
+    strict = {kind for call in calls for kind in call.strict}
+    others = [
+        replace(each, severity="error")
+        if each.severity == "warning" and each.kind in strict
+        else each
+        for each in sorted(unique.values(), key=_place_in_list)
+    ]
+    return errors + sorted(others, key=lambda each: each.severity != "error")
+
+
+def _place_in_list(finding: Finding) -> tuple[bool, int]:
+    """In order of time, but `not_learning` last, since any other warning may be its reason."""
+    return finding.kind == "not_learning", finding.recorded.order if finding.recorded else -1
 
 
 def _is_unjudged(step: Step) -> bool:
@@ -184,4 +196,5 @@ def _place(finding: Finding) -> Hashable:
         return faults.SKIPPED, finding.model
     where = finding.dump.node.place if finding.dump else (finding.layer_path, finding.site)
     formula = finding.title if finding.kind == "unstable_pattern" else None
-    return finding.kind, finding.model, where, formula
+    what = None if finding.dump else (finding.cause, finding.columns)
+    return finding.kind, finding.model, where, formula, what

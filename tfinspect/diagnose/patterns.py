@@ -1,4 +1,4 @@
-"""Warnings for unstable formulas."""
+"""The wording of the warnings for formulas that overflow, such as `log(softmax(x))`."""
 
 from tfinspect.record import Call, Finding, Pattern, PatternName
 
@@ -53,6 +53,7 @@ _FORMULAS: dict[PatternName, tuple[str, str, str]] = {
 
 
 def warning(call: Call, pattern: Pattern) -> Finding:
+    """The warning for one such formula in a call's graph, with its stable form as the fix."""
     formula, trouble, stable = _FORMULAS[pattern.name]
     message = f"{formula} {trouble}."
     if pattern.rewritten:

@@ -4,13 +4,14 @@ argparse and shlex would read the whole line, and lose the code's own quotes and
 """
 
 import difflib
+import keyword
 import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from IPython.core.error import UsageError
 
-_FLAGS = ("--no-stop", "--on", "--off")
+_FLAGS = ("--no-stop", "--on", "--off", "--strict")
 _EXAMPLE_VALUES = {
     "--ignore": "hide_padding,block_*",
     "--steps": "10,200",
@@ -26,6 +27,7 @@ _OPTION = re.compile(r"(--[^\s=]*)(\s*=)?\s*")
 _ONE = re.compile(rf"{_WORD}(?=\s|$)")
 _LIST = re.compile(rf"{_ITEM}(?:\s*,\s*(?!--){_ITEM})*,?(?=\s|$)")
 _SIZE = re.compile(rf"""(["']?)(\d[\d_]*(?:\.\d*)?(?:e\d+)?)(?:\s*({_UNIT}))?\1(?=\s|$)""")
+_KINDS = re.compile(r"""(["']?)(\w+(?:\s*,\s*\w+)*)\1(?=\s*$|\s+(?:--|#|\w))""")
 
 
 @dataclass
@@ -48,6 +50,8 @@ def parse(line: str) -> Arguments:
             break
         if name in _EXAMPLE_VALUES:
             rest = _take_value(arguments.options, name, rest)
+        elif name == "--strict":
+            rest = _take_kinds(arguments.options, rest, is_required=bool(option[2]))
         elif name not in _FLAGS:
             raise UsageError(_unknown(name))
         elif option[2]:
@@ -77,6 +81,22 @@ def _take_value(options: dict[str, Any], name: str, text: str) -> str:
         entries = map(int, items) if name == "--steps" else items
         options.setdefault(name.removeprefix("--"), []).extend(entries)
     return text[value.end() :].lstrip()
+
+
+def _take_kinds(options: dict[str, Any], text: str, is_required: bool) -> str:
+    """Reads the kinds after `--strict`, if there are any, and gives back the rest.
+
+    Code may follow the bare option. Names that stand alone, or before another name, are no code.
+    """
+    kinds = _KINDS.match(text)
+    if kinds is None or keyword.iskeyword(kinds[2]):
+        if is_required:
+            raise UsageError("--strict= needs kinds. Write it like this: --strict=loss_spike")
+        options["strict"] = True
+        return text
+    if options.get("strict") is not True:
+        options.setdefault("strict", []).extend(re.findall(r"\w+", kinds[2]))
+    return text[kinds.end() :].lstrip()
 
 
 def _unquote(word: str) -> str:

@@ -105,6 +105,7 @@ class Recording:
         """A function's call gets its name from the model that its first step turns out to use."""
         cell = guard.optional(sites.running_cell, None)
         call = Call(kind, name, name=name, cell=cell, began=time.time(), **fields)
+        call.strict = self.options.strict
         # A call that skips is meant to train on at full speed, and each skip takes time already.
         skips = self.options.on_error == "skip"
         self._progress[call] = _Progress(Repeats(1, 0.01) if skips else Repeats(8, 0.05))

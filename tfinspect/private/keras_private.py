@@ -127,6 +127,12 @@ def loss_scale(model: Any) -> tuple[Any, float] | None:
     return None if scale is None else (scale, float(optimizer.initial_scale))
 
 
+def rate_schedule(optimizer: Any) -> Any:
+    """An optimizer's schedule of learning rates, or `None` if it has a plain rate."""
+    rate = getattr(optimizer, "_learning_rate", None)
+    return rate if callable(rate) and hasattr(rate, "get_config") else None
+
+
 def after_last_batch(model: type) -> str:
     return AFTER_LAST_BATCH if model is keras.Model else "_validate_and_get_metrics_result"
 

@@ -1,6 +1,7 @@
 """The record of a run. NumPy only: every other part may import it."""
 
 from tfinspect.record.call import Call, CallKind, Interruption, Writer
+from tfinspect.record.concern import Concern
 from tfinspect.record.faults import Birth, Evidence, Harm, IndexFault, Role, Symptom
 from tfinspect.record.finding import Finding, Severity
 from tfinspect.record.node import Node, Pattern, PatternName, Phase, Site, layer_name
@@ -15,6 +16,7 @@ __all__ = [
     "CallKind",
     "Cause",
     "Check",
+    "Concern",
     "Dump",
     "Ending",
     "Evidence",

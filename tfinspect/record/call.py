@@ -4,6 +4,7 @@ from array import array
 from dataclasses import dataclass, field
 from typing import Literal
 
+from tfinspect.record.concern import Concern
 from tfinspect.record.node import Pattern, Site
 from tfinspect.record.scan import Scan
 
@@ -100,3 +101,9 @@ class Call:
     """What it found, if it is a scan. `kind` is then that of the step that was tried."""
     gaps: tuple[str, ...] = ()
     """A sentence for each other thing that was not watched or not kept."""
+    concerns: tuple[Concern, ...] = ()
+    """The warnings that experiments have found."""
+    trainable: tuple[str, ...] = ()
+    """For a fit, the paths of the variables that its model calls trainable."""
+    strict: tuple[str, ...] = ()
+    """The kinds of warning that count as errors."""

@@ -14,6 +14,9 @@ Cause = Literal[
     "draw",
     "divergence",
     "callback",
+    "signal",
+    "penalty",
+    "statistics",
 ]
 
 Unfit = Literal[

@@ -10,15 +10,15 @@ from tfinspect.diagnose.health.checkup import (
 )
 from tfinspect.diagnose.roles import downstream
 from tfinspect.record import Dump, Finding
+from tfinspect.record.ops import facts_of
 
 FEWEST_VALUES = 32
 SATURATED_SLOPE = 0.05
 SATURATING_INPUT = 8.0
 
-_WEIGHTED_OPS = ("MatMul", "BatchMatMul", "Einsum", "Conv", "DepthwiseConv")
-
 
 def dead_relu(checkup: Checkup) -> Iterator[Finding]:
+    """A layer's ReLU gives 0 for every unit and every sample."""
     for dumps in forward_ops_by_layer(checkup.latest, ("Relu", "Relu6")):
         size = sum(dump.summary.size for dump in dumps)
         if size < FEWEST_VALUES or any(d.summary.zero < d.summary.size for d in dumps):
@@ -39,6 +39,7 @@ def dead_relu(checkup: Checkup) -> Iterator[Finding]:
 
 
 def saturated_activation(checkup: Checkup) -> Iterator[Finding]:
+    """A hidden sigmoid or tanh gets inputs so large that it is flat there."""
     if not any(dump.phase == "backward" for dump in checkup.latest.dumps):
         return  # A flat slope only hinders learning.
     for dumps in forward_ops_by_layer(checkup.latest, ("Sigmoid", "Tanh")):
@@ -63,16 +64,22 @@ def _is_finite(dump: Dump) -> bool:
 
 
 def _relative_slope(dump: Dump) -> float:
-    """The derivatives are 1 - y² and y - y², so their means follow from the summary of y."""
+    """The mean slope of a tanh or a sigmoid, as a fraction of its steepest.
+
+    The derivatives are 1 - y² and y - y², so their means follow from the summary of the output y.
+    """
     square = root_mean_square(dump.summary) ** 2
     slope = 1 - square if dump.op_type == "Tanh" else 4 * ((dump.summary.mean or 0.0) - square)
     return max(slope, 0.0)
 
 
 def _is_hidden(dump: Dump) -> bool:
-    """A confident output is meant to saturate, and so is a gate, as in an LSTM, swish or GELU."""
+    """Whether an activation is neither a gate nor the model's output.
+
+    A confident output is meant to saturate, and so is a gate, as in an LSTM, swish or GELU.
+    """
     near = [*dump.consumers, *(second for first in dump.consumers for second in first.consumers)]
     if any((d.op_type, d.phase, d.layer_path) == ("Mul", "forward", dump.layer_path) for d in near):
         return False
     later = downstream(dump, lambda other: other.phase == "forward")
-    return any(other.op_type.startswith(_WEIGHTED_OPS) for other in later)
+    return any(facts_of(other.op_type).passes == "weighted" for other in later)

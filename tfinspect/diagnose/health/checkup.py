@@ -10,6 +10,8 @@ from tfinspect.record import Call, Dump, Finding, Step, Summary
 
 @dataclass(frozen=True)
 class Checkup:
+    """One call and its healthy steps, for the rules to look at."""
+
     call: Call
     steps: Sequence[Step]
     """Replayed steps that did no harm, in order. There is at least one."""
@@ -21,7 +23,10 @@ class Checkup:
     def latest(self) -> Step:
         return self.steps[-1]
 
-    def warning(self, kind: str, headline: str, at: Dump, message: str, fix: str) -> Finding:
+    def warning(
+        self, kind: str, headline: str, at: Dump, message: str, fix: str, why: str = ""
+    ) -> Finding:
+        """A warning whose step, layer, op and line are those of the dump `at`."""
         step = at.step
         epoch = f" (epoch {step.epoch})" if step.epoch else ""
         return Finding(
@@ -29,6 +34,7 @@ class Checkup:
             severity="warning",
             title=f"{headline} in {step.call}, step {step.number}{epoch}",
             message=message,
+            why=why,
             fix=fix,
             model=self.call.model,
             call=step.call,
@@ -45,6 +51,7 @@ class Checkup:
 
 
 def forward_ops_by_layer(step: Step, op_types: Collection[str]) -> list[list[Dump]]:
+    """The forward pass's ops of these types, in one list for each layer."""
     layers = defaultdict(list)
     for dump in step.dumps:
         if dump.op_type in op_types and dump.phase == "forward" and not dump.node.bookkeeping:

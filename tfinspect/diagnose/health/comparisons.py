@@ -17,6 +17,8 @@ _SIZES = frozenset({"Square", "Abs", "Pow", "Mul", "RealDiv"})
 
 
 class Comparison(NamedTuple):
+    """One place at which a loss of a known kind brings labels and output together."""
+
     loss: Loss
     term: Dump
     """The result of the op in which the two meet."""
@@ -26,6 +28,7 @@ class Comparison(NamedTuple):
 
 
 def comparisons(step: Step) -> Iterator[Comparison]:
+    """All such places in a step."""
     for term in step.dumps:
         if term.phase != "loss" or term.output_slot or len(term.input_indexes) != 2:
             continue
@@ -51,6 +54,7 @@ def label_source(labels: Dump) -> Dump:
 
 
 def _is_error(difference: Dump) -> bool:
+    """Whether the loss goes on to take the size of this difference, as by squaring it."""
     return any(d.phase == "loss" and d.op_type in _SIZES for d in difference.consumers)
 
 

@@ -8,9 +8,10 @@ from tfinspect.diagnose.health.checkup import Checkup, root_mean_square
 from tfinspect.diagnose.health.precision import LOW_SCALE
 from tfinspect.diagnose.roles import loss_scale, queries_and_keys
 from tfinspect.record import Dump, Finding, Step
+from tfinspect.record.ops import facts_of
 
 VANISHED = 1e-6
-VANISHED_SHARE = 1e-4
+VANISHED_FRACTION = 1e-4
 EXPLODED = 1e6
 EXPLODED_GAIN = 1e3
 LOSS_GROWTH = 1e3
@@ -20,16 +21,15 @@ SETTLED_LOSS = 1e-3
 
 
 def no_gradient(checkup: Checkup) -> Iterator[Finding]:
+    """Every gradient is exactly 0, though the loss is not."""
     step = checkup.latest
-    applied = [d for d in step.dumps if _is_backward(d) and d.summary.size and _is_applied(d)]
+    applied = applied_gradients(step)
     # A loss scale that has collapsed rounds the gradients to 0, and has a warning of its own.
-    if not applied or not all(map(_is_zero, applied)) or _scale(step) < LOW_SCALE:
+    if not applied or not all(map(is_zero, applied)) or _scale(step) < LOW_SCALE:
         return
     if not abs(loss := _loss(step)) > SETTLED_LOSS:
         return
-    flat = applied[0]
-    while zeros := [d for d in flat.inputs if _is_backward(d) and _is_zero(d)]:
-        flat = zeros[0]
+    flat = first_zero(applied[0])
     yield checkup.warning(
         "no_gradient",
         "No gradient",
@@ -37,13 +37,26 @@ def no_gradient(checkup: Checkup) -> Iterator[Finding]:
         f"The loss is {loss:.3g}, but every gradient is exactly 0, so this step teaches the model "
         "nothing. On the way back from the loss, the gradient is 0 from this op on.",
         "train on a smooth value, and round it or take its sign only in the predictions."
-        if flat.node.forward_op in ("Sign", "Round", "Rint", "Floor", "Ceil")
+        if facts_of(flat.node.forward_op or "").passes == "steps"
         else "look at what this op receives. If that lies where the op is flat, as beyond a clip "
         "or below a ReLU, scale the inputs and end in an activation that suits the loss.",
     )
 
 
+def applied_gradients(step: Step) -> list[Dump]:
+    """The gradients that the optimizer receives."""
+    return [d for d in step.dumps if _is_backward(d) and d.summary.size and _is_applied(d)]
+
+
+def first_zero(gradient: Dump) -> Dump:
+    """For a gradient of 0, the op at which it became 0 on its way back from the loss."""
+    while zeros := [d for d in gradient.inputs if _is_backward(d) and is_zero(d)]:
+        gradient = zeros[0]
+    return gradient
+
+
 def vanishing_gradient(checkup: Checkup) -> Iterator[Finding]:
+    """The first layer's gradient is tiny, both in itself and beside the strongest layer's."""
     # Attention's queries and keys scale each other's gradients, and may start out this quiet.
     quiet = queries_and_keys(checkup.latest)
     gradients = [d for d in _weight_gradients(checkup.latest) if d.layer_path not in quiet]
@@ -54,7 +67,7 @@ def vanishing_gradient(checkup: Checkup) -> Iterator[Finding]:
     scale = _scale(checkup.latest)
     least, most = _peak(first) / scale, _peak(strongest) / scale
     # Exactly 0 comes from a layer that starts at zero on purpose, or from a dead ReLU.
-    if 0 < least < min(VANISHED, VANISHED_SHARE * most):
+    if 0 < least < min(VANISHED, VANISHED_FRACTION * most):
         yield checkup.warning(
             "vanishing_gradient",
             "Vanishing gradient",
@@ -68,6 +81,7 @@ def vanishing_gradient(checkup: Checkup) -> Iterator[Finding]:
 
 
 def exploding_gradient(checkup: Checkup) -> Iterator[Finding]:
+    """The layers magnify the gradient enormously, or the loss has climbed far above its start."""
     if checkup.harmed:
         return  # It is too late for a warning, and the error tells of the divergence.
     amplified = [_amplified_gradient(step) for step in checkup.steps]
@@ -93,7 +107,10 @@ def exploding_gradient(checkup: Checkup) -> Iterator[Finding]:
 
 
 def _amplified_gradient(step: Step) -> Dump | None:
-    """Large targets alone make large gradients, so this also asks what the layers add to them."""
+    """The largest gradient of a weight, if it is huge and the layers have made it so.
+
+    Large targets alone make large gradients too, and those are no fault.
+    """
     worst = max(_weight_gradients(step), key=_peak, default=None)
     if worst is None or _peak(worst) / _scale(step) < EXPLODED:
         return None
@@ -108,6 +125,7 @@ def _amplified_gradient(step: Step) -> Dump | None:
 
 
 def _loss_growth(checkup: Checkup) -> tuple[float, float] | None:
+    """The call's first and last loss, if the loss has grown a thousandfold."""
     losses = checkup.call.losses
     early, late = losses[:LOSS_WINDOW], losses[-LOSS_WINDOW:]
     if len(losses) < 2 * LOSS_WINDOW or not all(map(math.isfinite, early + late)):
@@ -131,7 +149,7 @@ def _weight_gradients(step: Step) -> list[Dump]:
 
 
 def _loss(step: Step) -> float:
-    """A watched function has no loss history. Its loss is the last number before the gradients."""
+    """The step's loss. Where the call kept none, it is the last number before the gradients."""
     if 0 <= step.number < len(step.owner.losses):
         return step.owner.losses[step.number]
     before = takewhile(lambda dump: dump.phase != "backward", step.dumps)
@@ -147,7 +165,7 @@ def _is_gradient(dump: Dump) -> bool:
     return _is_backward(dump) and not dump.node.bookkeeping
 
 
-def _is_zero(dump: Dump) -> bool:
+def is_zero(dump: Dump) -> bool:
     return dump.summary.zero == dump.summary.size
 
 

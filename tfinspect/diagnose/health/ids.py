@@ -13,7 +13,7 @@ from tfinspect.diagnose.health.sources import (
     PICKS,
     ancestry,
     batch_values,
-    masked_share,
+    masked_fraction,
 )
 from tfinspect.record import Dump, Finding, summarise
 from tfinspect.record.ops import facts_of
@@ -23,6 +23,7 @@ _EXACT = {"bfloat16": 2**8, "float16": 2**11, "float32": 2**24}
 
 
 def rounded_ids(checkup: Checkup) -> Iterator[Finding]:
+    """Ids pass through a float dtype that is too coarse to hold the largest of them."""
     for lookup in checkup.latest.dumps:
         if (found := _ids_and_rows(lookup)) is None:
             continue
@@ -61,6 +62,7 @@ def _ids_and_rows(dump: Dump) -> tuple[Dump, int] | None:
 
 
 def one_hot_out_of_range(checkup: Checkup) -> Iterator[Finding]:
+    """`one_hot` gets a class number from the batch for which it has no column."""
     for dump in (dump for step in checkup.steps for dump in step.dumps):
         if dump.op_type != "OneHot" or (found := _ids_and_rows(dump)) is None:
             continue
@@ -76,7 +78,7 @@ def one_hot_out_of_range(checkup: Checkup) -> Iterator[Finding]:
         ):
             continue  # The program tests the values, and so knows of its marker.
 
-        if dump.phase == "loss" and masked_share(dump):
+        if dump.phase == "loss" and masked_fraction(dump):
             continue
         rows = _stray_rows(ids, line[-1], depth)
         warning = checkup.warning(

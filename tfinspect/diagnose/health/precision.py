@@ -17,6 +17,7 @@ _TAKE_MASKS = frozenset({"Softmax", "LogSoftmax", "Exp", "Max"})
 
 
 def loss_scale_collapse(checkup: Checkup) -> Iterator[Finding]:
+    """The optimizer has skipped so many updates that its loss scale is under 1."""
     scale = loss_scale(checkup.latest)
     if scale is None or scale.after >= LOW_SCALE:
         return
@@ -37,6 +38,7 @@ def loss_scale_collapse(checkup: Checkup) -> Iterator[Finding]:
 
 
 def float16_overflow(checkup: Checkup) -> Iterator[Finding]:
+    """A value overflowed float16, and a later op made a finite but wrong number of it."""
     reported = set()
     for step in checkup.steps:
         for birth in step.trace.births:
@@ -70,6 +72,6 @@ def _is_overflow(checkup: Checkup, birth: Birth, dump: Dump) -> bool:
 
 
 def _is_mask(birth: Birth, dump: Dump) -> bool:
-    """A score of -1e9 becomes -inf in float16, and its softmax is the same 0."""
+    """Whether it masks a softmax. A score of -1e9 becomes -inf in float16, and gives the same 0."""
     carriers = downstream(dump, lambda later: any(d.summary.neginf for d in later.inputs))
     return birth.result < 0 and any(later.op_type in _TAKE_MASKS for later in carriers)

@@ -32,14 +32,29 @@ def ancestry(dump: Dump, through: Collection[str] = MOVES) -> list[Dump]:
     return line
 
 
+def upstream(start: Dump) -> Iterator[Dump]:
+    """The dump and all that it was computed from."""
+    seen, pending = {start}, [start]
+    while pending:
+        yield (dump := pending.pop())
+        new = [operand for operand in dump.inputs if operand not in seen]
+        seen.update(new)
+        pending += new
+
+
 def _is_data(dump: Dump) -> bool:
-    """The identities around a branch or a call count as bookkeeping, whatever they hand on."""
+    """Whether a tensor depends on the batch or a weight, as a constant or a shape does not.
+
+    The identities around a branch or a call are marked as bookkeeping whatever they hand on, so
+    this looks behind them.
+    """
     while dump.op_type == "Identity" and dump.input_indexes:
         dump = dump.inputs[0]
     return not dump.node.bookkeeping
 
 
 def source(dump: Dump, through: Collection[str] = MOVES) -> Dump:
+    """The tensor whose values this one hands on: the end of its `ancestry`."""
     return ancestry(dump, through)[-1]
 
 
@@ -67,17 +82,17 @@ def _arrays(nest: Any) -> Iterator[Array]:
             yield from _arrays(part)
 
 
-def masked_share(term: Dump) -> float:
-    """At most this share of a term of the loss is dropped by masks and sample weights of 0."""
+def masked_fraction(term: Dump) -> float:
+    """The largest fraction of a term of the loss that masks and sample weights of 0 may drop."""
     later = {term, *downstream(term, lambda dump: dump.phase == "loss")}
-    share = 0.0
+    fraction = 0.0
     for dump in later - {term}:
         others = [d for d in dump.inputs if d not in later and d.summary.size]
         if dump.op_type in ("GatherV2", "GatherNd", "StridedSlice"):
-            share += 1 - dump.summary.size / max(d.summary.size or 1 for d in dump.inputs)
+            fraction += 1 - dump.summary.size / max(d.summary.size or 1 for d in dump.inputs)
         elif dump.op_type in ("Mul", "MulNoNan"):
-            share += sum(weights.summary.zero / weights.summary.size for weights in others)
+            fraction += sum(weights.summary.zero / weights.summary.size for weights in others)
         elif dump.op_type.startswith("Select") and others and others[0] is dump.inputs[0]:
             false = others[0].summary.zero / others[0].summary.size
-            share += 1 - false if dump.inputs[-1] in later else false
-    return share
+            fraction += 1 - false if dump.inputs[-1] in later else false
+    return fraction

@@ -7,26 +7,19 @@ import numpy as np
 
 from tfinspect.diagnose.health.checkup import Checkup
 from tfinspect.diagnose.health.comparisons import Comparison, comparisons, label_source
-from tfinspect.diagnose.health.sources import MOVES, ancestry, batch_values, masked_share, source
+from tfinspect.diagnose.health.sources import MOVES, ancestry, batch_values, masked_fraction, source
 from tfinspect.diagnose.roles import downstream
 from tfinspect.diagnose.words import number
 from tfinspect.record import Array, Dump, Finding
+from tfinspect.record.ops import facts_of
 
 TARGET_MARGIN = 0.1
-UNREACHABLE_SHARE = 0.1
+UNREACHABLE_FRACTION = 0.1
 # Labels are smoothed by hand too, and a GAN's get noise on purpose.
 LABEL_MARGIN = 0.25
 SUM_MARGIN = 0.15
 ROUNDING = 1e-3
 
-_RANGES = {
-    **dict.fromkeys(("Sigmoid", "Softmax"), (0.0, 1.0)),
-    **dict.fromkeys(("Tanh", "Softsign"), (-1.0, 1.0)),
-    **dict.fromkeys(("Relu", "Softplus", "Exp"), (0.0, math.inf)),
-    "Relu6": (0.0, 6.0),
-    "Elu": (-1.0, math.inf),
-    "Selu": (-1.76, math.inf),
-}
 # The lowest label that each loss takes, and what it asks for. The highest is 1.
 _LABELS = {
     "binary": (0, "Binary cross-entropy needs labels from 0 to 1"),
@@ -35,7 +28,9 @@ _LABELS = {
 }
 
 
-def output_mismatch(checkup: Checkup) -> Iterator[Finding]:
+def unfit_activation(checkup: Checkup) -> Iterator[Finding]:
+    """The last activation cannot give the targets: a softmax over one unit, or too narrow a
+    range."""
     for step in checkup.steps:
         compared = list(comparisons(step))
         # A cross-entropy takes the softmax of its logits itself.
@@ -55,7 +50,10 @@ def output_mismatch(checkup: Checkup) -> Iterator[Finding]:
 
 
 def _is_last_softmax(dump: Dump) -> bool:
-    """Attention over a single key also has a softmax of one unit, but further ops read that."""
+    """Whether the model ends in this softmax over one unit.
+
+    Attention over a single key has such a softmax too, but further ops read that one.
+    """
     if (dump.op_type, dump.phase, dump.shape[-1:]) != ("Softmax", "forward", (1,)):
         return False
     later = downstream(dump, lambda other: other.phase == "forward" and not other.node.bookkeeping)
@@ -64,24 +62,46 @@ def _is_last_softmax(dump: Dump) -> bool:
 
 def _unreachable_targets(checkup: Checkup, comparison: Comparison) -> Iterator[Finding]:
     activation, part = source(comparison.output), source(comparison.labels)
-    if activation.op_type not in _RANGES or activation.phase != "forward":
+    if (reach := facts_of(activation.op_type).gives) is None or activation.phase != "forward":
         return
-    low, high = _RANGES[activation.op_type]
+    low, high = reach
     margin = TARGET_MARGIN * (1.0 if high < math.inf else part.summary.std or 0.0)
-    share = _share_outside(comparison, low - margin, high + margin)
-    if share - masked_share(comparison.term) >= UNREACHABLE_SHARE:
+    fraction = _fraction_outside(comparison, low - margin, high + margin)
+    if fraction - masked_fraction(comparison.term) >= UNREACHABLE_FRACTION:
         limits = f"between {low:g} and {high:g}" if high < math.inf else f"at or above {low:g}"
         yield checkup.warning(
             "output_mismatch",
             "Targets out of the output's reach",
             activation,
             f"Its output stays {limits}, but {_span(part)}. "
-            f"{share:.0%} of the targets in this batch lie well outside.",
+            f"{fraction:.0%} of the targets in this batch lie well outside.",
             "give the last layer no activation, or scale the targets into its range.",
         )
 
 
+def negative_cross_entropy(checkup: Checkup) -> Iterator[Finding]:
+    """The loss has gone below 0, which a cross-entropy does only for labels that are no
+    probabilities."""
+    losses = checkup.call.losses[-10:]
+    if not (checkup.call.trains and losses and sum(losses) < 0):
+        return
+    for each in comparisons(checkup.latest):
+        low, high = each.labels.summary.min or 0.0, each.labels.summary.max or 0.0
+        is_unfit = low < 0 or (each.loss == "binary" and high > 1)
+        if each.loss in ("binary", "categorical") and is_unfit:
+            yield checkup.warning(
+                "not_learning",
+                "Cross-entropy below 0",
+                each.term,
+                f"The loss has fallen to {losses[-1]:.3g}, though a perfect cross-entropy is 0.",
+                "look at the labels: this loss needs them from 0 to 1.",
+                why=f"{_span(label_source(each.labels))}, so ever larger outputs lower the loss "
+                "without end.",
+            )
+
+
 def label_mismatch(checkup: Checkup) -> Iterator[Finding]:
+    """The labels are not of the kind that the loss is defined for."""
     for step in checkup.steps:
         for comparison in comparisons(step):
             if (
@@ -94,11 +114,12 @@ def label_mismatch(checkup: Checkup) -> Iterator[Finding]:
 
 
 def _out_of_range(comparison: Comparison) -> tuple[str, str] | None:
+    """The message and the fix for labels outside the range that the loss takes."""
     if comparison.loss not in _LABELS:
         return None
     low, needs = _LABELS[comparison.loss]
-    share = _share_outside(comparison, low - LABEL_MARGIN, 1 + LABEL_MARGIN)
-    if not share or share <= masked_share(comparison.term) + ROUNDING:
+    fraction = _fraction_outside(comparison, low - LABEL_MARGIN, 1 + LABEL_MARGIN)
+    if not fraction or fraction <= masked_fraction(comparison.term) + ROUNDING:
         return None
     return (
         f"{needs}, but {_span(label_source(comparison.labels))}.",
@@ -108,7 +129,7 @@ def _out_of_range(comparison: Comparison) -> tuple[str, str] | None:
 
 
 def _bad_rows(comparison: Comparison) -> tuple[str, str] | None:
-    """Rows of labels that no softmax can give."""
+    """The message and the fix for rows of labels that no softmax can give."""
     labels, head = comparison.labels, source(comparison.output)
     # Binary cross-entropy reads the logits, and leaves their softmax aside.
     beside = head.consumers if comparison.loss == "binary" else ()
@@ -125,7 +146,7 @@ def _bad_rows(comparison: Comparison) -> tuple[str, str] | None:
     axes = [axis for axis in range(1, values.ndim) if values.shape[axis] > 1]
     choices = (values.sum(axis) for axis in axes)
     sums = min(choices, key=lambda sums: _is_off_one(sums).mean(), default=np.ones(1))
-    if _is_off_one(sums).mean() <= masked_share(comparison.term) + ROUNDING:
+    if _is_off_one(sums).mean() <= masked_fraction(comparison.term) + ROUNDING:
         return None
     wrong = sums[_is_off_one(sums)]
     return (
@@ -137,12 +158,12 @@ def _bad_rows(comparison: Comparison) -> tuple[str, str] | None:
 
 
 def _is_off_one(sums: Array) -> Array:
-    """A row of zeros is padding."""
+    """Which sums of a row are far from 1. A sum of 0 is padding, and does not count."""
     return np.asarray((sums != 0) & (abs(sums - 1) > SUM_MARGIN))
 
 
 def _fractions(comparison: Comparison) -> tuple[str, str] | None:
-    """Fractions that the loss cuts to whole class numbers."""
+    """The message and the fix for fractions that the loss cuts to whole class numbers."""
     if comparison.loss != "sparse":
         return None
     line = ancestry(comparison.labels, MOVES | {"SelectV2"})
@@ -153,7 +174,7 @@ def _fractions(comparison: Comparison) -> tuple[str, str] | None:
     if line[line.index(given) - 1].node.site != comparison.term.node.site:
         return None
     lost = abs((given.summary.mean or 0.0) - (comparison.labels.summary.mean or 0.0))
-    if lost <= ROUNDING + 1e-5 * given.summary.peak or lost <= masked_share(comparison.term):
+    if lost <= ROUNDING + 1e-5 * given.summary.peak or lost <= masked_fraction(comparison.term):
         return None
     return (
         f"Sparse cross-entropy needs whole class numbers, but {_span(line[-1])} and holds "
@@ -163,8 +184,8 @@ def _fractions(comparison: Comparison) -> tuple[str, str] | None:
     )
 
 
-def _share_outside(comparison: Comparison, low: float, high: float) -> float:
-    """The share of the labels that lie outside the range, as given and as the loss gets them."""
+def _fraction_outside(comparison: Comparison, low: float, high: float) -> float:
+    """The fraction of the labels that lie outside the range, as given and as the loss gets them."""
     summary = comparison.labels.summary
     if low <= (summary.min or 0.0) and (summary.max or 0.0) <= high:
         return 0.0
