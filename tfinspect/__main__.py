@@ -25,6 +25,7 @@ _OPTIONS = {
     "--ignore": ("NAMES", "layers whose infinities are intended: names, paths or globs"),
     "--on-error": ("WHAT", "stop (the default), continue, raise or skip"),
     "--steps": ("NUMBERS", "further steps to record, such as 10,200"),
+    "--every": ("N", "keep each layer's statistics at every Nth training step"),
     "--memory": ("SIZE", "budget for kept values, such as 512MiB (the default is 256MiB)"),
     "--save-to": ("PATH", "save the run there when a call ends or raises"),
 }

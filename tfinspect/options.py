@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
-from numbers import Real
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -27,6 +27,7 @@ class Options:
     steps: frozenset[int]
     memory: int
     save_to: Path | None
+    every: int | None
     strict: tuple[str, ...] = ()
     """The kinds of warning that count as errors."""
 
@@ -40,6 +41,7 @@ class Options:
         steps: int | Iterable[int] | None = (),
         memory: float = DEFAULT_MEMORY,
         save_to: str | os.PathLike[str] | None = None,
+        every: int | None = None,
         strict: object = False,
     ) -> "Options":
         if isinstance(memory, bool) or not isinstance(memory, Real):
@@ -48,7 +50,7 @@ class Options:
             raise ValueError(f"`memory` must be a finite number of bytes from 0 up, not {memory}.")
         action = _on_error(on_error, stop)
         layers, path = ignore_entries(ignore), _path(save_to)
-        return cls(layers, action, _steps(steps), int(memory), path, _strict(strict))
+        return cls(layers, action, _steps(steps), int(memory), path, _every(every), _strict(strict))
 
 
 def _strict(strict: object) -> tuple[str, ...]:
@@ -97,6 +99,16 @@ def _steps(steps: Any) -> frozenset[int]:
     if min(numbers, default=0) < 0:
         raise ValueError(f"`steps` are counted from 0, so {min(numbers)} is not one.")
     return numbers
+
+
+def _every(every: Any) -> int | None:
+    if every is None:
+        return None
+    if isinstance(every, bool) or not isinstance(every, Integral):
+        raise TypeError(f"`every` must be a whole number of steps, such as 100, not {every!r}.")
+    if int(every) < 1:
+        raise ValueError(f"`every` must be 1 step or more, not {every}.")
+    return int(every)
 
 
 def _path(save_to: str | os.PathLike[str] | None) -> Path | None:

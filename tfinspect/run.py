@@ -10,7 +10,7 @@ from collections.abc import Container, Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from tfinspect import diagnose, progress
-from tfinspect.record import Call, Dump, Finding, NotKeptError, Source, Step, archive, query
+from tfinspect.record import Call, Dump, Finding, NotKeptError, Source, Step, archive, layers, query
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -96,6 +96,24 @@ class Run:
         if dumps is None:
             dumps = (dump for step in self.steps for dump in step.dumps)
         return query.to_frame(dumps)
+
+    def layers(self) -> pd.DataFrame:
+        """A pandas table with a row for each layer at each recorded step, and each of `every`.
+
+        It has statistics of the layer's output, and the size of its weights, gradient and update.
+        After `tfinspect.compare`, it also has `difference` and `own_difference`.
+        """
+        self.measure_layers()
+        frame = layers.to_frame(
+            (call.kind, call.model, *pair)
+            for call in self.calls
+            for pair in sorted(call.layer_steps.copy().items())
+        )
+        for comparison in filter(None, (call.comparison for call in self.calls)):
+            for column in ("difference", "own_difference"):
+                by_path = {layer.path: getattr(layer, column) for layer in comparison.layers}
+                frame[column] = frame["layer_path"].map(by_path)
+        return frame
 
     def bad_samples(self) -> pd.DataFrame:
         """A pandas table of the errors' samples. After `tfinspect.scan`, it has all of them."""
@@ -201,6 +219,7 @@ class Run:
     def revision(self) -> Hashable:
         """Changes whenever anything that the view shows may have changed. Cheap."""
         source = self.source
+        measured = (list(call.layer_steps) for call in source.calls)
         return (
             self.ignored,
             source.active,
@@ -209,17 +228,25 @@ class Run:
                 for step in source.steps
             ),
             tuple((*_SHOWN_FIELDS(call), len(call.skipped)) for call in source.calls),
+            tuple((len(steps), max(steps, default=0)) for steps in measured),
         )
 
     def errors_in(self, step: Step) -> list[Finding]:
         """The errors of one replayed step, even if an earlier step has them too."""
         return [error for error, _ in diagnose.errors(step, self.is_ignored)]
 
+    def measure_layers(self) -> None:
+        """Add the recorded steps to their calls' `layer_steps`. Each is run again for it, once."""
+        for step in self.steps:
+            self.source.measure_layers(step)
+
     def write(self, path: archive.PathLike) -> None:
         """Save the record as it stands."""
         origins = [error.dump for error in self.known_errors if error.dump]
         starts = list(filter(None, (self._failed_step(), self.restore_target())))
         with progress.shown("saving the run"):
+            for step in list(self.source.steps):
+                self.source.measure_layers(step)
             archive.save(self.source, self.ignored, path, origins, starts)
 
     def is_ignored(self, layer_path: str | None) -> bool:

@@ -37,6 +37,7 @@ def capture(
     steps: int | Iterable[int] = (),
     memory: int = DEFAULT_MEMORY,
     save_to: str | os.PathLike[str] | None = None,
+    every: int | None = None,
     strict: bool | str | Iterable[str] = False,
 ) -> "Session":
     """Watch the Keras calls, custom steps and eager code in a `with` block. Gives the `Run`.
@@ -50,6 +51,7 @@ def capture(
         steps: Further step numbers to record.
         memory: Bytes for kept values, batches and snapshots, apart from the newest snapshot.
         save_to: Where to save the run whenever a call ends or raises.
+        every: Keep each layer's statistics at every Nth training step, for `Run.layers()`.
         strict: `True`, or the kinds of warning that are to count as errors.
     """
     options = Options.of(
@@ -59,6 +61,7 @@ def capture(
         steps=steps,
         memory=memory,
         save_to=save_to,
+        every=every,
         strict=strict,
     )
     session: Session = __getattr__("Session")(options)
@@ -74,6 +77,7 @@ def watch(
     steps: int | Iterable[int] = (),
     memory: int = DEFAULT_MEMORY,
     save_to: str | os.PathLike[str] | None = None,
+    every: int | None = None,
     strict: bool | str | Iterable[str] = False,
 ) -> "Watched":
     """Wrap a function or a model so that each call is one watched step. `.run` is its `Run`.
@@ -87,6 +91,7 @@ def watch(
         steps=steps,
         memory=memory,
         save_to=save_to,
+        every=every,
         strict=strict,
     )
     require_tensorflow_backend()

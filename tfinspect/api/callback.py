@@ -39,6 +39,7 @@ class Callback(keras_private.FitsKeras2, keras.callbacks.Callback):  # type: ign
         steps: int | Iterable[int] = (),
         memory: int = DEFAULT_MEMORY,
         save_to: str | os.PathLike[str] | None = None,
+        every: int | None = None,
         strict: bool | str | Iterable[str] = False,
     ) -> None:
         super().__init__()
@@ -50,6 +51,7 @@ class Callback(keras_private.FitsKeras2, keras.callbacks.Callback):  # type: ign
             steps=steps,
             memory=memory,
             save_to=save_to,
+            every=every,
             strict=strict,
         )
         self._open: list[KerasCall] = []

@@ -128,7 +128,9 @@ class Driver:
     def monitor(self) -> Monitor:
         options = self._options
         is_familiar = partial(self.recording.is_familiar, self.call)
-        plan = Plan(options.steps, options.memory, is_familiar)
+        plan = Plan(
+            options.steps, options.memory, is_familiar, options.every if self._trains else None
+        )
         if self._skips:  # Each faulty step must be found, and before its logs are seen.
             plan = plan._replace(is_familiar=lambda looks: False, reads_at_once=True, skips=True)
         elif self.can_stop and options.on_error == "stop":

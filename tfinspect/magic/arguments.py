@@ -15,6 +15,7 @@ _FLAGS = ("--no-stop", "--on", "--off", "--strict")
 _EXAMPLE_VALUES = {
     "--ignore": "hide_padding,block_*",
     "--steps": "10,200",
+    "--every": "100",
     "--memory": "512MiB",
     "--save-to": "nan.tfinspect",
     "--on-error": "skip",
@@ -66,12 +67,18 @@ def parse(line: str) -> Arguments:
 
 def _take_value(options: dict[str, Any], name: str, text: str) -> str:
     """Reads the option's value off the front of `text`, and gives back the rest."""
-    pattern = {"--memory": _SIZE, "--save-to": _ONE, "--on-error": _ONE}.get(name, _LIST)
+    pattern = {"--memory": _SIZE, "--every": _ONE, "--save-to": _ONE, "--on-error": _ONE}.get(
+        name, _LIST
+    )
     value = pattern.match(text)
     if value is None or text.startswith(("--", "#")):
         raise _malformed(name, text)
     if name == "--memory":
         options["memory"] = _bytes(value[2], value[3] or "b")
+    elif name == "--every":
+        if not _unquote(value[0]).isdecimal():
+            raise _malformed(name, value[0])
+        options["every"] = int(_unquote(value[0]))
     elif name in ("--save-to", "--on-error"):
         options[name.removeprefix("--").replace("-", "_")] = _unquote(value[0])
     else:

@@ -80,6 +80,7 @@ class TfinspectMagics(Magics):
             --on-error WHAT  stop (the default), continue, raise or skip
             --no-stop        the same as --on-error continue
             --steps NUMBERS  further steps to record, such as 10,200
+            --every N        keep each layer's statistics at every Nth training step
             --memory SIZE    budget for kept values, such as 512MiB (the default is 256MiB)
             --save-to PATH   save the run there when a call ends or raises
         """

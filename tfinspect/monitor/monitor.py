@@ -380,6 +380,8 @@ class Monitor:
     def _check_is_due(self, window: _Open) -> bool:
         last = window.groups[-1][-1]
         is_wanted = self.step_count in self._plan.wanted
+        if every := self._plan.every:  # The next execution gets a snapshot if it has such a step.
+            is_wanted = is_wanted or -self.step_count % every < len(last.group)
         if window.signs or window.is_foreseen or is_wanted or not last.reruns_exactly:
             return True
         idle = self.idle_steps + min(self._bad_losses, len(window.groups))
@@ -403,6 +405,8 @@ class Monitor:
             self._pace.dirty_batches_fail &= not open_window.is_foreseen
         finite = not (window.signs or window.spoilt or self._bad)
         report.moments += locate.moments(window, self._plan.wanted, finite)
+        if self._plan.every:
+            report.to_measure += _multiples(window, self._plan.every)
 
     def _count_idle_steps(self, window: _Open) -> None:
         """A NaN loss can have sound gradients, so only unchanged weights show a fit to be idle."""
@@ -429,7 +433,7 @@ class Monitor:
         before = non_finite({path: open_window.start[path] for path in bad.keys() - edited})
         window = self._window(open_window, worsened(before, bad))
         is_suspect = window.signs or window.spoilt
-        if is_suspect or self._plan.wanted:  # Only then are untapped draws worth a search.
+        if is_suspect or self._plan.wanted or self._plan.every:  # Else no draw is worth a search.
             window = self._streams.with_draws(window)
         if is_suspect and not (self._suspect and self._suspect[-1][1] is open_window):
             self._suspect.append((window, open_window))
@@ -451,6 +455,16 @@ class Monitor:
         spoilt = any(nan or not self.variables[p].use.is_buffer for p, nan in self._bad.items())
         finite = not (spoilt or reading.sign or reading.stuck)
         return [Moment(ran.job, ran.position, snapshot, finite=finite)]
+
+
+def _multiples(window: Window, every: int) -> list[Moment]:
+    """The window's steps whose numbers are multiples of `every`."""
+    first = window.steps[0]
+    numbers = frozenset(r.position.number for r in window.steps if r.position.number % every == 0)
+    later = locate.moments(window, numbers, finite=True)
+    if first.position.number not in numbers:
+        return later
+    return [Moment(first.job, first.position, window.snapshot(first, window.start)), *later]
 
 
 def _checks_left_out(executable: Executable) -> list[str]:

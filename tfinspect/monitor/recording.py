@@ -14,6 +14,7 @@ from typing import Any
 from tfinspect import guard, history, stack
 from tfinspect.execute.executable import Executable
 from tfinspect.execute.variables import State, Variables, Weights
+from tfinspect.experiment.measure import measure_layers
 from tfinspect.graph import patterns, sites
 from tfinspect.monitor import dataset_loop, explain, repeats
 from tfinspect.monitor.repeats import Judgement, Repeats, birthplaces
@@ -127,7 +128,8 @@ class Recording:
             if call.stopped:  # Callbacks have had their say since.
                 self.store.note_weights(call)
             for old in self._calls[1 : -repeats.CALLS_WITH_HEALTHY_STEPS]:
-                if old not in self._progress and old not in self._unfoldable:
+                is_measured = self.options.every and old.layer_steps
+                if not (is_measured or old in self._progress or old in self._unfoldable):
                     earlier = self._calls[: self._calls.index(old)]
                     if repeats.fold(old, earlier, self.store.shelf):
                         self._calls.remove(old)
@@ -217,6 +219,16 @@ class Recording:
             kept, number = self._kept(call, moment, None, variables), moment.position.number
             for_good = number == 0 or number in self.options.steps
             self._note_dropped(shelf.add(kept) if for_good else shelf.add_latest(kept))
+        for moment in report.to_measure:
+            self._measure(call, moment)
+
+    def _measure(self, call: Call, moment: Moment) -> None:
+        """A watched function's step that takes no gradient is no training step."""
+        executable = moment.job.executable
+        if executable.trains or any(p.label.phase == "backward" for p in executable.program.places):
+            measuring = partial(measure_layers, executable, moment.snapshot, often=True)
+            if (measured := guard.optional(measuring, None)) is not None:
+                self.store.add_layer_step(call, moment.position.number, measured)
 
     def enter(self, call: Call, fault: Fault, variables: Variables, data: Data | None) -> Judgement:
         """Replay a faulty step and record it, or count it as a repeat."""

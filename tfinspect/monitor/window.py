@@ -114,6 +114,8 @@ class Plan(NamedTuple):
     memory: int
     is_familiar: Callable[[Hashable], bool]
     """Whether a step with this signature may be counted as a repeat without a closer look."""
+    every: int | None = None
+    """The layers are measured at the steps whose numbers are multiples of this."""
     reads_at_once: bool = False
     """Whether to read each step's results even on an accelerator, where the host then waits."""
     steps_before: int = 0
@@ -138,6 +140,8 @@ class Report:
     """The signatures of steps that were familiar."""
     moments: list[Moment] = field(default_factory=list)
     """Steps to record, that are not known to be faulty."""
+    to_measure: list[Moment] = field(default_factory=list)
+    """Steps whose layers are to be measured."""
     skipped: list[int] = field(default_factory=list)
     redone: list[Ran] = field(default_factory=list)
     """The steps after a skipped one, with their new results."""

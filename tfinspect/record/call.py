@@ -4,7 +4,9 @@ from array import array
 from dataclasses import dataclass, field
 from typing import Literal
 
+from tfinspect.record.comparison import Comparison
 from tfinspect.record.concern import Concern
+from tfinspect.record.layers import LayerStep
 from tfinspect.record.node import Pattern, Site
 from tfinspect.record.scan import Scan
 
@@ -107,3 +109,8 @@ class Call:
     """For a fit, the paths of the variables that its model calls trainable."""
     strict: tuple[str, ...] = ()
     """The kinds of warning that count as errors."""
+    layer_steps: dict[int, LayerStep] = field(default_factory=dict)
+    """Each layer's statistics, by step number: at every Nth step, and at the recorded steps that
+    `Run.measure_layers` has been through."""
+    comparison: Comparison | None = None
+    """What it found, if it is a call of `tfinspect.compare`."""

@@ -283,6 +283,9 @@ class Source(Protocol):
 
     def batch(self, step: Step) -> Any: ...
 
+    def measure_layers(self, step: Step) -> None:
+        """Put the step's statistics into its call's `layer_steps`, if they can be had now."""
+
     def start(self, step: Step) -> Start:
         """Raises `NotKeptError` if a saved run does not have it."""
 

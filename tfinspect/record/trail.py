@@ -14,6 +14,8 @@ Cause = Literal[
     "draw",
     "divergence",
     "callback",
+    "setting",
+    "code",
     "signal",
     "penalty",
     "statistics",

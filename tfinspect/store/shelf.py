@@ -20,6 +20,8 @@ class Shelf:
 
     def __init__(self, memory: int) -> None:
         self._memory = memory
+        self.set_aside = 0
+        """The bytes of `memory` that the layers' statistics take."""
         self._recorded: dict[Step, Kept] = {}
         self._latest: dict[Call, Kept] = {}
         """Each call's newest snapshot, which is recorded only until its next one."""
@@ -124,7 +126,7 @@ class Shelf:
                 self._spill(kept)
 
     def room_for_values(self) -> int:
-        return max(self._memory - sum(kept.size for kept in self._older()), 0)
+        return max(self._memory - self.set_aside - sum(kept.size for kept in self._older()), 0)
 
     def trim_values(self, newest: Kept) -> None:
         """The newest replay keeps its values, then the faulty steps, then the others."""

@@ -8,8 +8,10 @@ from weakref import WeakKeyDictionary
 from tfinspect import guard, progress
 from tfinspect.execute import batch
 from tfinspect.execute.variables import State, Weights
+from tfinspect.experiment.measure import measure_layers
 from tfinspect.private import tf_private
 from tfinspect.record import Array, Call, Dump, NotKeptError, Start, Step, Trace
+from tfinspect.record.layers import LayerStep
 from tfinspect.record.scan import OnProgress
 from tfinspect.store.kept import Kept
 from tfinspect.store.shelf import Shelf
@@ -117,6 +119,29 @@ class Store:
         drawn = (snapshot.draws.get(tap) for tap in kept.executable.random_draws)
         values = {path: tf_private.view(value) for path, value in snapshot.before_step.items()}
         return Start(values, list(map(tf_private.view, batch.tensors_in(list(drawn)))))
+
+    def measure_layers(self, step: Step) -> None:
+        kept = self.shelf.get(step)
+        if kept is None or step.number in step.owner.layer_steps or self._runs_elsewhere():
+            return
+        with self._replaying, progress.shown(f"measuring the layers at step {step.number}"):
+            measured = guard.optional(lambda: measure_layers(kept.executable, kept.snapshot), None)
+        if measured is not None:
+            self.add_layer_step(step.owner, step.number, measured)
+
+    def add_layer_step(self, call: Call, number: int, measured: LayerStep) -> None:
+        """Statistics get a quarter of `memory`. Beyond that, every second old step goes."""
+        call.layer_steps[number] = measured
+        self.shelf.set_aside += measured.size
+        while self.shelf.set_aside > self.memory // 4:
+            recorded = {(step.owner, step.number) for step in self.steps} | {(call, number)}
+            held = [(each, n) for each in self.calls for n in sorted(each.layer_steps)]
+            spare = [key for key in held if key not in recorded]
+            for each, n in spare[1 : len(spare) // 2 + 1 : 2] or spare[:1]:
+                del each.layer_steps[n]
+            self.shelf.set_aside = sum(s.size for c in self.calls for s in c.layer_steps.values())
+            if not spare:
+                break
 
     def note_rescan(self, call: Call, rescan: Rescan) -> None:
         self._rescans[call] = rescan

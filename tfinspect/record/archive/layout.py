@@ -1,5 +1,6 @@
 """The JSON members of a saved run, and how a record goes into one and comes back."""
 
+import base64
 import dataclasses
 import math
 from array import array
@@ -56,6 +57,8 @@ def encode(value: Any) -> Any:
     if isinstance(value, _COLLECTIONS):
         # The copy is taken at once, as a call that is still running may add to the original.
         return list(map(encode, list(value.items() if isinstance(value, dict) else value)))
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
     if isinstance(value, np.generic):
         return encode(value.item())
     return {

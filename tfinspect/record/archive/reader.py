@@ -83,6 +83,9 @@ class SavedSource:
     def resume(self) -> None:
         """It has no search to finish."""
 
+    def measure_layers(self, step: Step) -> None:
+        """That was done when the run was saved."""
+
     def has_trained_since(self, step: Step) -> bool:
         return False
 
