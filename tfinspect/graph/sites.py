@@ -10,14 +10,12 @@ from importlib import metadata
 from pathlib import Path, PurePath
 from typing import Any
 
-import tfinspect
 from tfinspect import stack
 from tfinspect.private import tf_private
 from tfinspect.record import Site
 
 _OURS_AND_PYTHONS = tuple(
-    str(folder) + os.sep
-    for folder in (Path(tfinspect.__file__).parent, sysconfig.get_path("stdlib"))
+    str(folder) + os.sep for folder in (Path(stack.__file__).parent, sysconfig.get_path("stdlib"))
 )
 _FRAMEWORKS = ("keras", "tf_keras", "tensorflow", "keras_hub")
 
