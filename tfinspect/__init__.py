@@ -6,6 +6,7 @@ from tfinspect.api import capture, scan, watch
 from tfinspect.errors import NumericError
 from tfinspect.history import last
 from tfinspect.record import Dump, Finding, has_inf_or_nan
+from tfinspect.record.edit import Edit
 from tfinspect.run import Run, load
 
 if TYPE_CHECKING:
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Callback",
     "Dump",
+    "Edit",
     "Finding",
     "NumericError",
     "Run",

@@ -9,6 +9,7 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from importlib import import_module
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType, TracebackType
@@ -51,14 +52,14 @@ def main() -> int:
     try:
         if given.module is not None or not _is_saved_run(path):
             options = Options.of(**parse(shlex.join(words)).options)
-        elif words or command[1:]:
+        elif words or given.find_fix or command[1:]:
             parser.error("a saved run takes no options or arguments.")
         else:
             print(load(path))
             return 0
     except (UsageError, ValueError, OSError) as error:
         parser.error(str(error))
-    status = _run_watched(command, options)
+    status = _run_watched(command, options, given.find_fix)
     if status < 0:  # Whoever sent the signal sees the process end by it.
         sys.stdout.flush()
         signal.raise_signal(-status)
@@ -99,6 +100,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--strict", nargs="?", metavar="KINDS", help="count warnings, or these kinds, as errors"
     )
+    parser.add_argument(
+        "--find-fix", action="store_true", help="after a NaN, try edits to the code"
+    )
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser
@@ -110,7 +114,7 @@ def _is_saved_run(path: Path) -> bool:
         return path.suffix == ".tfinspect" or file.read(4) == b"PK\x03\x04"
 
 
-def _run_watched(command: list[str], options: Options) -> int:
+def _run_watched(command: list[str], options: Options, finds_fix: bool) -> int:
     watching = ExitStack()
     runs: list[Run] = []
 
@@ -119,6 +123,8 @@ def _run_watched(command: list[str], options: Options) -> int:
             runs.append(watching.enter_context(api.Session(options)))
         except RuntimeError as refusal:  # Another backend.
             guard.warn(str(refusal))
+        if finds_fix and runs:  # The script may let go of its model before it ends.
+            import_module("tfinspect.api.fixes").keep_failed_models(runs[0])
 
     _once_imported(begin)
     _end_by_exception_at_sigterm()
@@ -147,6 +153,9 @@ def _run_watched(command: list[str], options: Options) -> int:
     if all(finding.severity == "notice" for finding in run.known_findings):
         # Errors and warnings were printed as they came. A job that is told to end gets no replay.
         print(f"tfinspect: {run if status >= 0 else repr(run)}", file=sys.stderr)
+    is_told_to_end = status < 0 or status == 130
+    if finds_fix and not is_told_to_end and run.origin and (edit := run.find_fix()):
+        print(f"\ntfinspect found a fix, in {edit}", file=sys.stderr)
     return status or int(bool(run.known_errors))
 
 

@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+import sys
 import threading
-from collections.abc import Container, Hashable, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from tfinspect import diagnose, progress
 from tfinspect.record import Call, Dump, Finding, NotKeptError, Source, Step, archive, layers, query
+from tfinspect.record.edit import Edit, FixSearch
+from tfinspect.record.printing import printable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -27,6 +30,8 @@ class Run:
 
     def __init__(self, source: Source, ignore: object = ()) -> None:
         self.source = source
+        self.why_no_fix: str | None = None
+        """Why the latest search for a fix gave no edit."""
         self._ignored = diagnose.ignore_entries(ignore)
         self._lock = threading.RLock()
         self._cached: tuple[Hashable, tuple[Finding, ...]] = (None, ())
@@ -166,6 +171,19 @@ class Run:
         with progress.shown(f"retrying step {target.number}"):
             return retry.retry(target, model, self.ignored)
 
+    def find_fix(self, model: Any = None) -> Edit | None:
+        """An edit to your source that was tried on the origin's step, and cures it.
+
+        If there is none, it prints why, and keeps that in `why_no_fix`. A loaded run needs the
+        `model`. It writes no file, and leaves the model and its code as they were.
+        """
+        doing = ["looking for a fix"]
+        with progress.shown(lambda: doing[-1]):
+            edit, reason = self.search_fix(model, doing.append)
+        if reason is not None:
+            print(printable(f"tfinspect found no fix. {reason}"), file=sys.stderr)
+        return edit
+
     def __str__(self) -> str:
         return self.describe(self.findings)
 
@@ -230,6 +248,16 @@ class Run:
             tuple((*_SHOWN_FIELDS(call), len(call.skipped)) for call in source.calls),
             tuple((len(steps), max(steps, default=0)) for steps in measured),
         )
+
+    def search_fix(
+        self, model: Any = None, on_progress: Callable[[str], None] | None = None
+    ) -> FixSearch:
+        """As `find_fix`, but it prints nothing. `on_progress` may raise to end the search."""
+        from tfinspect.api import fixes
+
+        found = fixes.search(self, model, on_progress or (lambda doing: None))
+        self.why_no_fix = found.reason
+        return found
 
     def errors_in(self, step: Step) -> list[Finding]:
         """The errors of one replayed step, even if an earlier step has them too."""

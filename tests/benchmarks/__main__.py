@@ -16,6 +16,7 @@ BENCHMARKS = {
     "load": ("growth", "load"),
     "scan": ("scan", "speed"),
     "scan-memory": ("scan", "memory"),
+    "find-fix": ("find_fix", "main"),
     "view": ("view", "main"),
 }
 

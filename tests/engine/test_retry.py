@@ -43,7 +43,7 @@ def test_it_tells_a_fix_from_none_and_leaves_the_model_alone(broken):
     assert where(run.retry(again).origin) == where(run.origin) == (9, "forward", "log", "Log", (3,))
     proof = run.retry(mended)
     assert proof.origin is None
-    assert str(proof).startswith("No errors")
+    assert str(proof).startswith("This step is now finite")
     assert [step.number for step in proof.steps] == [9]
     assert_identical(state(mended), before)
 

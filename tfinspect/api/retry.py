@@ -3,19 +3,21 @@
 import math
 import warnings
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tfinspect import history
 from tfinspect.execute import batch, variables
 from tfinspect.execute.job import Job
 from tfinspect.execute.variables import State, Variables
 from tfinspect.experiment import pairing
 from tfinspect.experiment.bench import Bench, Result
-from tfinspect.experiment.changes import Draws, WithoutTotals
+from tfinspect.experiment.changes import WithoutTotals
+from tfinspect.experiment.draws import on_the_same_draws
 from tfinspect.experiment.model_step import ModelStep
 from tfinspect.monitor.recording import Recording
 from tfinspect.monitor.window import Fault, Moment, Position, Report
@@ -38,32 +40,23 @@ def retry(step: Step, model: keras.Model, ignore: Collection[str]) -> Run:
     start = step.source.start(step)
     job = ModelStep(model, step.call).job(batch.from_arrays(step.batch))
     known = Variables(job.variables.values(), lambda: variables.of_model(model))
-    state = known.read(known) | _values_for(known, start, step, model)
+    state = known.read(known) | values_for(known, start, step, model)
     for weight in model.trainable_weights:  # The mended model could hold no other value.
         for path in _paths_of([weight], known) if weight.constraint else ():
             state[path] = weight.constraint(state[path])
     bench = Bench(job.executable, job.snapshot(known, state, {}))
-    return _recorded(_on_the_same_draws(bench, start.random_draws), job, known, step, model, ignore)
+    result = on_the_same_draws(bench, start.random_draws, WithoutTotals(job.executable))
+    run = recorded(result, job, known, step, model.name, ignore)
+    history.come_forward(run)
+    return run
 
 
-def _on_the_same_draws(bench: Bench, recorded: Sequence[Array]) -> Result:
-    """The recorded random numbers take the place of the step's own, if they fit them."""
-    executable = bench.executable
-    afresh = bench.run(WithoutTotals(executable))
-    tapped = afresh.outcome.tapped
-    own = {tap: tapped[tap] for tap in executable.random_draws if tap in tapped}
-    if not own or [tensor.shape for tensor in own.values()] != [a.shape for a in recorded]:
-        return afresh
-    same = {tap: _like(own[tap], numbers) for tap, numbers in zip(own, recorded, strict=True)}
-    return bench.run(WithoutTotals(executable), Draws(tapped | same))
-
-
-def _recorded(
+def recorded(
     result: Result,
     job: Job,
     known: Variables,
     step: Step,
-    model: keras.Model,
+    name: str,
     ignore: Collection[str],
 ) -> Run:
     """A run of one call, whose one step has the number of the step that was retried."""
@@ -77,13 +70,15 @@ def _recorded(
         finite=symptom is None or symptom.is_only_in_batch,
     )
     losses = {} if loss is None or outcome.error else {step.number: float(outcome.outputs[loss])}
-    recording = Recording(Options.of(ignore=ignore, memory=step.source.memory), quiet=True)
+    options = Options.of(ignore=ignore, memory=step.source.memory)
+    recording = Recording(options, quiet=True, listed=False)
     fields = {"validation": earlier.validation, "losses": array("f", earlier.losses[: step.number])}
-    with recording.call_on_copies(step.call, model.name, **fields) as call:
+    with recording.call_on_copies(step.call, name, is_retry=True, **fields) as call:
         recording.note(call, Report(1, [job.executable], losses, moments=[moment]), known)
         judgement = symptom and recording.enter(call, Fault(moment, symptom, None), known, None)
     if outcome.error is not None and not (judgement and judgement.is_error):
         raise outcome.error  # It is no fault of the numbers, such as shapes that do not fit.
+    recording.run.replay(recording.run.steps)  # A finite step may still deserve a warning.
     return recording.run
 
 
@@ -97,7 +92,7 @@ def restore_into(step: Step, model: keras.Model) -> None:
         keras_private.build_optimizer(model)
     own = [*model.variables, *keras_private.optimizer_variables(model)]
     known = Variables(variables.described(own).values())
-    known.write(_values_for(known, start, step, model))
+    known.write(values_for(known, start, step, model))
 
 
 def _build(model: keras.Model, step: Step) -> None:
@@ -115,7 +110,7 @@ def _require_model(model: object, what: str) -> None:
         raise TypeError(f"{what} needs a Keras model, but received {model!r}.")
 
 
-def _values_for(known: Variables, start: Start, step: Step, model: keras.Model) -> State:
+def values_for(known: Variables, start: Start, step: Step, model: keras.Model) -> State:
     """The recorded values, under the model's own paths and in its dtypes."""
     own = known.read(path for path in known if not known[path].use.by_metric)
     weights = _paths_of(model.weights, known)

@@ -10,6 +10,7 @@ from tfinspect.record.printing import printable
 
 _SKIPS_TOLERABLE = 0.05
 _CALLS_NAMED_MOST = 5
+_NOW_FINITE = "This step is now finite"
 _MODES = {"graph": "", "xla": ", XLA", "eager": ", eager"}
 
 
@@ -60,8 +61,12 @@ def headline(findings: Sequence[Finding], calls: Sequence[Call], active: bool = 
         return Headline("running", "Watching: no error so far")
     if coverage.gaps:
         return Headline("unknown", "Not fully watched")
+    is_retry = any(call.is_retry for call in calls)
     if warnings := [each for each in findings if each.severity == "warning"]:
-        return Headline("warning", f"{counted(len(warnings), 'warning')}: {warnings[0].title}")
+        title = f"{counted(len(warnings), 'warning')}: {warnings[0].title}"
+        return Headline("warning", f"{_NOW_FINITE}, but has {title}" if is_retry else title)
+    if is_retry:  # One step says little about a whole run.
+        return Headline("healthy", _NOW_FINITE)
     if not coverage.steps:
         return Headline("unknown", "Nothing was watched")
     if coverage.is_unfinished:

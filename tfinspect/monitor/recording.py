@@ -77,8 +77,11 @@ def _running_trial() -> object:
 class Recording:
     """One run in the making: its calls, and the store of their steps."""
 
-    def __init__(self, options: Options, quiet: bool = False) -> None:
-        """A quiet one prints nothing, and leaves it to its maker to show the run."""
+    def __init__(self, options: Options, quiet: bool = False, listed: bool = True) -> None:
+        """A quiet one prints nothing, and leaves it to its maker to show the run.
+
+        One that is not `listed` does not become the latest run.
+        """
         self.options = options
         self._calls: list[Call] = []
         self._open: list[OpenCall] = []
@@ -92,7 +95,8 @@ class Recording:
         self._left: dict[tuple[str, CallKind], tuple[Call, Weights]] = {}
         """The latest call of each kind of each model, with the variables that it left finite."""
         self._unwatched: dict[str, None] = {}
-        history.come_forward(self.run)
+        if listed:
+            history.come_forward(self.run)
 
     # Calls.
 
@@ -114,6 +118,8 @@ class Recording:
             if model is not None and kind != "function":
                 reference = weakref.ref(model)
                 call.model = self._names.of(name, id(model), lambda: reference() is not None)
+            if model is not None:
+                self.store.subjects.note(call, model)
             self._calls.append(call)
             self._open.extend([driver] if driver else [])
         return call
@@ -290,6 +296,8 @@ class Recording:
             kept = self._explained(call, kept, moment, data)
             self._note_dropped(self.store.shelf.add(kept))
             errors = self.run.errors_in(kept.step)
+            if errors:
+                guard.optional(partial(self.store.subjects.note_failure, call, moment.job), None)
             trained = any(harm.ruins and not harm.is_buffer for harm in fault.symptom.harms)
             ruins = trained or any(ruined or error.phase == "weights" for error in errors)
             caused_by_batch = not any(

@@ -218,6 +218,31 @@ def fresh_twin(function: Any) -> Any:
     )
 
 
+@contextlib.contextmanager
+def inner_functions_retraced() -> Iterator[None]:
+    """While this thread traces, each `tf.function` that it calls is replaced by a fresh twin.
+
+    Otherwise an inner function would use a trace of its earlier code, or keep one of this code.
+    """
+    function_type: Any = function_class()
+    call, thread = function_type._call, threading.get_ident()
+    twins: dict[Any, Any] = {}
+
+    def through_twin(function: Any, *args: Any, **kwargs: Any) -> Any:
+        is_inner = threading.get_ident() == thread and not tf.executing_eagerly()
+        if is_inner and type(function) is function_type:
+            if function not in twins:
+                twins[function] = fresh_twin(function)
+            function = twins[function]
+        return call(function, *args, **kwargs)
+
+    try:
+        function_type._call = through_twin
+        yield
+    finally:
+        function_type._call = call
+
+
 def kept_with(owner: Any, make: Callable[[], Any]) -> Any:
     """A twin of a function or a trace that is made once, and kept on its owner.
 

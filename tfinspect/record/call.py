@@ -51,6 +51,8 @@ class Call:
     mode: Literal["graph", "xla", "eager"] = "graph"
     validation: bool = False
     """An `evaluate` that a fit makes at the end of its epochs."""
+    is_retry: bool = False
+    """Its one step is another run's, tried again on a mended model."""
     nested: bool = False
     """It was made while another call was running, as from a callback."""
     cell: int | None = None

@@ -15,6 +15,7 @@ from tfinspect.record.layers import LayerStep
 from tfinspect.record.scan import OnProgress
 from tfinspect.store.kept import Kept
 from tfinspect.store.shelf import Shelf
+from tfinspect.store.subjects import Subjects
 
 
 class OpenCall(Protocol):
@@ -51,6 +52,7 @@ class Store:
 
     def __init__(self, memory: int, calls: Sequence[Call], open_calls: Sequence[OpenCall]) -> None:
         self.memory, self.calls, self.shelf = memory, calls, Shelf(memory)
+        self.subjects = Subjects()
         self._open = open_calls
         self._restored: dict[Call, tuple[Weights, object]] = {}
         """For each call whose weights are still as they were put back, their fingerprint."""
@@ -64,6 +66,11 @@ class Store:
     @property
     def active(self) -> bool:
         return any(call.active for call in tuple(self._open))
+
+    @property
+    def is_in_call(self) -> bool:
+        """Whether any thread is inside a watched call now."""
+        return any(call.running for call in tuple(self._open))
 
     def refresh(self) -> None:
         for call in tuple(self._open):
@@ -111,6 +118,11 @@ class Store:
     def batch(self, step: Step) -> Any:
         with self._replaying:
             return batch.as_arrays(self._find(step).snapshot.batch)
+
+    def tensors_of(self, step: Step) -> Any:
+        """The step's batch as the step received it, with `None` for what is no value."""
+        with self._replaying:
+            return self._find(step).snapshot.batch
 
     def start(self, step: Step) -> Start:
         with self._replaying:

@@ -1,0 +1,1 @@
+"""Propose edits to the user's source, and prove each on fresh traces of the step that failed."""
