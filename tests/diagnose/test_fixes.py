@@ -232,6 +232,7 @@ def test_an_activation_goes_after_a_layer_that_would_undo_it():
     middle = [layers.Dense(4), layers.BatchNormalization(name="norm"), Apply(tf.sqrt)]
     origin = watched_fit(built(Program(middle, None, None)), *data(8)).origin
     assert said('softplus, after layer "norm"', origin.fix)
+    assert said('by way of layer "norm"', origin.why)
 
 
 def test_a_marker_among_labels_gets_no_wider_output_layer():

@@ -31,7 +31,9 @@ def checks(bench: Bench, birth: Birth, earlier: Callable[[int], State | None]) -
         return  # A weight that was huge from the start, such as a bias, is no sign of it.
     result = bench.run(Variables(state))
     cured = result.cures(birth)
-    yield Check("divergence", "on the weights from before that", cured, cured and result.is_sound)
+    yield Check(
+        "divergence", "on the weights from before the climb", cured, cured and result.is_sound
+    )
     can_train = bench.executable.reruns_exactly and bench.executable.outline.loss is not None
     if not (cured and can_train) or divergence.has_fallen(step, began):
         return

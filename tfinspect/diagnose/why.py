@@ -10,6 +10,7 @@ from tfinspect.record import Dump, Ending, Writer
 from tfinspect.record.ops import facts_of
 
 _CLIPS = ("Minimum", "Maximum", "ClipByValue")
+_SMALLEST = {"float32": 2.0**-126, "bfloat16": 2.0**-126, "float16": 2.0**-24}
 
 
 def explain_cause(case: Case) -> str:
@@ -213,7 +214,10 @@ def _underflow(case: Case) -> str:
     elif operands:
         story += f" on {words.listed('', [number(operand) for operand in operands])}"
     true = f"its true value, {number(exact)}," if exact else "its true value is not 0, but it"
-    return f"{story}: {true} is too small for {source.dtype}"
+    # A kernel may lose a value on its way that the dtype could just hold as a result.
+    is_borderline = abs(exact or 0) >= _SMALLEST.get(source.dtype, math.inf)
+    size = "at the lower limit of" if is_borderline else "too small for"
+    return f"{story}: {true} is {size} {source.dtype}"
 
 
 def _saturation(case: Case) -> str:
@@ -264,6 +268,9 @@ def _unbounded(case: Case) -> str:
         return "its operands are of ordinary size, but nothing bounds what it makes of them"
     lack = "nothing bounds it" if case.trail.unfit == "huge" else "nothing keeps it in range"
     value = "" if case.is_unchanged else f", {number(case.value)}"
+    ends = (None, case.source.layer_path, case.failing.layer_path)
+    if between := next((d for d in case.dumps[::-1] if d.layer_path not in ends), None):
+        value += f', by way of layer "{between.layer_label}"'
     return f"{_subject(case)} the output of {_named(case.source)}{value}, and {lack}"
 
 
