@@ -13,6 +13,7 @@ ANYWHERE = {"record", "guard", "progress", "stack"}
 # Each part of the engine may import those after it.
 ENGINE = [
     "api",
+    "comparing",
     "hooks",
     "calls",
     "scanning",

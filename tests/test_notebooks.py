@@ -121,3 +121,11 @@ def test_beam_search(kernel):
     (figure,) = shown[-1].of_type("application/vnd.plotly.v1+json")
     assert len(figure["data"][-1]["text"]) == len(tree) > 10
     assert not shown[-1].of_type("text/html")  # Plotly's HTML output would fetch scripts.
+
+
+def test_port(kernel):
+    frozen, gate, fixed = verdicts(run_notebook(kernel, "port"))
+    assert 'in layer "gate"' in gate
+    assert 'Layer "norm"' in frozen
+    assert "moving_mean is still as it was initialised" in frozen
+    assert "The two agree" in fixed

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tfinspect.api import capture, scan, watch
+from tfinspect.api import capture, compare, scan, watch
 from tfinspect.errors import NumericError
 from tfinspect.history import last
 from tfinspect.record import Dump, Finding, has_inf_or_nan
@@ -21,6 +21,7 @@ __all__ = [
     "NumericError",
     "Run",
     "capture",
+    "compare",
     "has_inf_or_nan",
     "last",
     "load",

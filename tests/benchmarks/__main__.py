@@ -11,6 +11,7 @@ BENCHMARKS = {
     "skip": ("skip", "main"),
     "copies": ("copies", "main"),
     "resnet": ("resnet", "main"),
+    "compare": ("compare", "main"),
     "memory": ("growth", "memory"),
     "replay": ("growth", "replay"),
     "load": ("growth", "load"),

@@ -24,8 +24,13 @@ from tfinspect.record import (
     Trace,
     summarise,
 )
+from tfinspect.record.comparison import Outputs
+from tfinspect.record.layers import WIDTH, LayerStep
 
 st.register_type_strategy(int, st.integers(0, 2**63 - 1))
+_ROW, _FLOAT = (st.binary(min_size=size, max_size=size) for size in (4 * WIDTH, 4))
+st.register_type_strategy(LayerStep, st.builds(LayerStep, st.tuples(st.text()), _ROW))
+st.register_type_strategy(Outputs, st.builds(Outputs, st.just((1,)), _FLOAT, _FLOAT))
 
 DTYPES = [
     *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),

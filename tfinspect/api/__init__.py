@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from tfinspect import progress
 from tfinspect.options import DEFAULT_MEMORY, OnError, Options, require_tensorflow_backend
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from tfinspect.hooks.standing import Standing
     from tfinspect.run import Run
 
-__all__ = ["Callback", "Session", "Standing", "capture", "scan", "watch"]
+__all__ = ["Callback", "Session", "Standing", "capture", "compare", "scan", "watch"]
 
 _LAZY = {"Callback": "api.callback", "Session": "hooks.session", "Standing": "hooks.standing"}
 
@@ -127,3 +128,28 @@ def scan(
 
     data = Data({"x": x, "y": y, "sample_weight": sample_weight}, batch_size=batch_size)
     return scan_and_tell(model, data, options)
+
+
+def compare(
+    model: Any, other: Any, x: Any, y: Any = None, *, memory: int = DEFAULT_MEMORY
+) -> "Run":
+    """Take one batch through two things that should agree, and find the layer where they part.
+
+    If they differ by more than rounding, the run has one error, of kind `difference`. Its `layer`
+    makes the difference, and its `cause` says how. Neither model is changed.
+
+    Args:
+        model: A built model of Keras 3 or Keras 2. It runs in inference mode.
+        other: Another model; a dict of arrays by the names of `model`'s layers; or, for the same
+            model in another way, `"mixed_float16"`, `"mixed_bfloat16"`, `"float32"`, `"float64"`,
+            `"xla"` or `"training"`.
+        x: One batch, as `predict_on_batch` takes it.
+        y: Its targets, to compare the loss and the gradients too.
+        memory: Bytes for the layers' outputs. What does not fit goes to a temporary file.
+    """
+    options = Options.of(memory=memory)
+    require_tensorflow_backend()
+    from tfinspect.api.comparison import run_comparison
+
+    with progress.shown("comparing"):
+        return run_comparison(model, other, x, y, options)

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from tfinspect.diagnose import faults, patterns, samples
+from tfinspect.diagnose.difference import differences
 from tfinspect.diagnose.health import health_findings
 from tfinspect.diagnose.origin import Blame, IsIgnored
 from tfinspect.record import Call, Dump, Finding, Interruption, Step, Symptom, Writer
@@ -19,6 +20,7 @@ def findings(calls: Sequence[Call], steps: Sequence[Step], is_ignored: IsIgnored
     errors = _merged(e for s in steps if not s.owner.scan for e in aftermath.errors(s, is_ignored))
     errors = [*map(samples.with_sources, errors), *samples.scan_errors(steps, is_ignored)]
     for call in calls:
+        errors += differences(call)
         if call.interrupted and not any(_is_among(e, call, call.interrupted) for e in errors):
             errors.append(_interrupted(call, call.interrupted))
         if not all(aftermath.explains(call, writer) for writer in call.spoilt_by):

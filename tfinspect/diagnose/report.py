@@ -73,6 +73,8 @@ def headline(findings: Sequence[Finding], calls: Sequence[Call], active: bool = 
         return Headline("running", "Watching: no error so far")
     if coverage.was_cut_short:
         return Headline("unknown", "No error in the steps that were watched")
+    if any(call.comparison for call in calls):
+        return Headline("healthy", "The two agree")
     return Headline("healthy", "No errors found")
 
 
@@ -89,7 +91,7 @@ def report(
     blocks += dict.fromkeys(note for step in faulty for note in step.trace.notes)
     if coverage.gaps:
         blocks.append(" ".join(["Not fully watched.", *coverage.gaps]))
-    elif head.status == "healthy":
+    elif head.status == "healthy" and not any(call.comparison for call in calls):
         blocks.insert(0, f"{head.title}: no NaN, infinity or bad index did any harm.")
     elif head.status != "error" and coverage.steps:
         blocks.insert(0, f"{head.title}.")
@@ -101,6 +103,9 @@ def watched(calls: Sequence[Call]) -> str:
     steps: Counter[tuple[str, str, str]] = Counter()
     times: Counter[tuple[str, str, str]] = Counter()
     for call in calls:
+        if comparison := call.comparison:
+            compared = f'Compared "{call.model}" with {comparison.other} on one batch.'
+            return compared if comparison.culprit else f"{compared} {comparison.summary}"
         if call.step_count:
             kind: str = "validation" if call.validation else call.kind
             key = "scan" if call.scan else kind, call.model, call.mode

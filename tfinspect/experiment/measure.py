@@ -55,7 +55,7 @@ def measure_layers(executable: Executable, snapshot: Snapshot, often: bool = Fal
 
 def summarise_output(output: Tensor) -> Any:
     """A row of a `LayerStep` for a layer of which only the output is known."""
-    return _rows([tf_private.view(_output_summary(output))])[0]
+    return _rows(tf_private.view(_output_summary(output))[None])[0]
 
 
 class _Meter:

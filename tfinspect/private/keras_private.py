@@ -10,7 +10,7 @@ import inspect
 import re
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -313,3 +313,100 @@ def _outermost_trace() -> Any:
     while graph.building_function and graph.outer_graph.building_function:
         graph = graph.outer_graph
     return graph
+
+
+def is_stock(layer: Any) -> bool:
+    """Whether it is one of Keras's own layers, whose sublayers the user does not know."""
+    is_container = is_model(layer) or type(layer).__name__ == "Pipeline"
+    return type(layer).__module__.startswith(("keras.", "tf_keras.")) and not is_container
+
+
+def is_op_layer(layer: Any) -> bool:
+    """Keras 2 makes a layer of each op in a functional model, which Keras 3 does not."""
+    return is_stock(layer) and type(layer).__name__ in ("TFOpLambda", "SlicingOpLambda")
+
+
+def mask_of(tensor: Any) -> Any:
+    return getattr(tensor, "_keras_mask", None)
+
+
+def set_mask(tensor: Any, mask: Any) -> None:
+    tensor._keras_mask = mask
+
+
+def has_logits(tensor: Any) -> bool:
+    """Whether it is a softmax's or a sigmoid's output, behind which a loss finds the logits."""
+    return hasattr(tensor, "_keras_logits")
+
+
+def twin_of(layer: Any, policy: str | None, values: Sequence[tuple[Any, Any]]) -> Any:
+    """A shallow copy of a layer, to be called in its place, perhaps under another dtype policy.
+
+    It shares the variables of Keras 3, which a `StatelessScope` shields. In place of a
+    `tf.Variable` it has its entry in `values` or, if a call may write it, a copy.
+    """
+    twin = object.__new__(type(layer))
+    own = vars(twin)
+    own.update(vars(layer))
+    casts = is_keras_2(layer) and policy and "Normalization" not in type(layer).__name__
+    if policy and is_keras_2(layer):
+        own["_dtype_policy"] = _keras_2().mixed_precision.Policy(policy)
+        own["_compute_dtype_object"] = tf.as_dtype(twin.compute_dtype)
+    elif policy:
+        own["_dtype_policy"] = keras.DTypePolicy(policy)
+        own["_dtype_policy"]._variable_dtype = layer.variable_dtype  # So they are cast when read.
+
+    def stand_in(variable: Any) -> Any:
+        if not isinstance(variable, tf.Variable):
+            return variable
+        given = next((value for each, value in values if each is variable), None)
+        if given is not None or not variable.trainable:
+            value = variable if given is None else tf.cast(given, variable.dtype)
+            with tf.init_scope():
+                return tf.Variable(value, trainable=False)
+        if variable.dtype.is_floating and (casts or policy == "float64"):
+            return tf.cast(variable, twin.compute_dtype)
+        return variable
+
+    for name, value in vars(layer).items():
+        if isinstance(value, tf.Variable):
+            own[name] = stand_in(value)
+        elif policy and name == "cell":  # An RNN asks it for the first state, in its dtype.
+            own[name] = twin_of(value, policy, values)
+        elif name in ("_states", "states") and is_keras_2(layer):
+            own[name] = tf.nest.map_structure(stand_in, value)
+    return twin
+
+
+def layers_with_own_policy(model: Any) -> list[Any]:
+    """The layers that were given a dtype. The others share the global policy's very object."""
+    inner = {
+        id(part) for layer in layers_of(model) if is_stock(layer) for part in layers_of(layer)[1:]
+    }
+    layers = [layer for layer in layers_of(model) if not (is_model(layer) or id(layer) in inner)]
+    layers = [layer for layer in layers if not isinstance(layer, keras.layers.InputLayer)]
+    own = [layer for layer in layers if layer.dtype_policy is not keras.config.dtype_policy()]
+    # Loading gives each layer a policy of its own, which then says nothing.
+    return own if 2 * len(own) <= len(layers) else []
+
+
+def new_loss(model: Any) -> Any:
+    """The loss that a model was compiled with, as a function that updates none of its metrics."""
+    if is_keras_2(model):
+        old = model.compiled_loss
+        return type(old)(old._user_losses, old._user_loss_weights, model.output_names)
+    old = model._compile_loss
+    loss = type(old)(old._user_loss, old._user_loss_weights, output_names=old.output_names)
+
+    def unscoped(y: Any, predicted: Any) -> Any:
+        if not loss.built:  # Its metrics' variables cannot be made in a stateless scope.
+            global_state = sys.modules["keras.src.backend.common.global_state"]
+            scope = global_state.get_global_attribute("stateless_scope")
+            global_state.set_global_attribute("stateless_scope", None)
+            try:
+                loss.build(y, predicted)
+            finally:
+                global_state.set_global_attribute("stateless_scope", scope)
+        return loss(y, predicted)
+
+    return unscoped

@@ -1,0 +1,1 @@
+"""Take one batch through two models, or one model in two ways, and find where they part."""
