@@ -17,6 +17,7 @@ ENGINE = [
     "hooks",
     "calls",
     "scanning",
+    "learning",
     "monitor",
     "samples",
     "store",
@@ -39,7 +40,8 @@ ALLOWED = {
     "magic": {"api", "options", "inspector", "run", "history"},
 }
 ALLOWED["causes"].add("diagnose")
-for part in ("api", "hooks", "calls", "scanning", "monitor"):
+ALLOWED["learning"].add("diagnose")
+for part in ("api", "hooks", "calls", "scanning", "learning", "monitor"):
     ALLOWED[part] |= {"errors", "run", "history", "options"}
 
 

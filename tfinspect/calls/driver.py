@@ -17,6 +17,7 @@ from tfinspect.execute.eager.steps import EagerSteps
 from tfinspect.execute.job import Execution, NotWatchableError
 from tfinspect.execute.variables import State, Variables, differ
 from tfinspect.guard import Guard
+from tfinspect.learning.examiner import Examiner
 from tfinspect.monitor.monitor import IN_A_ROW_MOST, Monitor
 from tfinspect.monitor.recording import Recording
 from tfinspect.monitor.repeats import Judgement
@@ -26,7 +27,7 @@ from tfinspect.record import CallKind
 from tfinspect.samples.tables import Data
 
 _drivers: "weakref.WeakKeyDictionary[Driver, None]" = weakref.WeakKeyDictionary()
-_drivers_lock = threading.Lock()
+_drivers_lock = threading.RLock()
 
 
 def open_calls() -> list["Driver"]:
@@ -112,6 +113,10 @@ class Driver:
     def _stop_training(self, is_idle: bool) -> None:
         """Make the fit end after this step. `is_idle` says that it was skipping every update."""
 
+    def _examine(self, is_last: bool) -> None:
+        """Look for trouble with no NaN in the steps so far."""
+        self.examiner.conclude(None, self._data, None, is_last)
+
     def _after_skip(self) -> None:
         """A step has been undone."""
 
@@ -131,11 +136,16 @@ class Driver:
         plan = Plan(
             options.steps, options.memory, is_familiar, options.every if self._trains else None
         )
+        plan = plan._replace(finds_spikes=self._trains)
         if self._skips:  # Each faulty step must be found, and before its logs are seen.
             plan = plan._replace(is_familiar=lambda looks: False, reads_at_once=True, skips=True)
         elif self.can_stop and options.on_error == "stop":
             plan = plan._replace(counts_idle_steps=True)
         return self._new_monitor(plan)
+
+    @cached_property
+    def examiner(self) -> Examiner:
+        return Examiner(self.recording, self.call, self.monitor.variables)
 
     @cached_property
     def eager(self) -> EagerSteps:
@@ -247,6 +257,9 @@ class Driver:
         monitor = self.monitor
         self.recording.note(self.call, report, monitor.variables)
         undone = self._search() if self._is_searching or monitor.suspected else []
+        if report.checked and (self._trains or self.call.validation):
+            self.examiner.note(report)
+            undone += self._act_on_spikes(report)
         if undone:
             skipped = self.call.skipped[-IN_A_ROW_MOST:]
             if len(skipped) == IN_A_ROW_MOST and skipped[-1] - skipped[0] < IN_A_ROW_MOST:
@@ -254,6 +267,17 @@ class Driver:
         elif monitor.idle_steps >= IN_A_ROW_MOST:
             self._stop_if_idle(f"{IN_A_ROW_MOST} non-finite losses in a row")
         return undone
+
+    def _act_on_spikes(self, report: Report) -> list[Report]:
+        """Look into each spike of the loss. With `strict`, one that its batch caused is skipped."""
+        may_skip = self._skips and "loss_spike" in self._options.strict and self.running
+        for spike in report.spikes:
+            moment = self.examiner.look_into(spike, self._data, may_skip)
+            if moment and may_skip and (undone := self.monitor.undo_spike(moment)):
+                self.recording.note(self.call, undone, self.monitor.variables)
+                self._after_skip()
+                return [undone]
+        return []
 
     def _search(self) -> list[Report]:
         """Find the faulty steps among the suspects, and act on each."""
@@ -403,7 +427,7 @@ class Driver:
 
     # Between steps, and at the end.
 
-    def _settle(self) -> None:
+    def _settle(self, is_last: bool = False) -> None:
         """No step is to come for now, so what the variables hold is what the user is left with."""
         if not self._finish_step():
             return
@@ -417,6 +441,8 @@ class Driver:
             if self._trains:
                 self._check_outside_writes()
             self.recording.update(self.call, unchecked=False)
+            if self._trains and not self.call.raised:  # An interrupt waits for no experiment.
+                self._examine(is_last)
             self._raise_if_asked()
 
     def _check_outside_writes(self) -> None:
@@ -483,7 +509,7 @@ class Driver:
                 self._note_interruption(may_write=False)
                 return
             with self._writing(may_write):
-                self._settle()
+                self._settle(is_last=True)
             self._end()
         finally:
             self.stop_listening()
@@ -503,6 +529,7 @@ class Driver:
             self.recording.end(self, self.call)
         self.closed, self._frame, self._data, self._left_by_stop = True, None, None, None
         vars(self).pop("monitor", None)
+        vars(self).pop("examiner", None)
 
 
 def _spoils_training(fault: Fault) -> bool:

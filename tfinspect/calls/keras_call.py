@@ -17,6 +17,7 @@ from tfinspect.execute.model_steps.keras_2 import Keras2Steps
 from tfinspect.execute.model_steps.keras_3 import KerasSteps
 from tfinspect.execute.variables import Variables
 from tfinspect.graph import tracing
+from tfinspect.learning.examiner import Examiner
 from tfinspect.monitor.monitor import Monitor
 from tfinspect.monitor.recording import Recording
 from tfinspect.monitor.window import Fault, Plan, Report
@@ -49,6 +50,8 @@ class KerasCall(Driver):
         self.can_stop = kind == "fit" and not on_batch
         self._validation: KerasCall | None = None
         self._validation_data: Data | None = None
+        self._validations: Examiner | None = None
+        """What is kept of a fit's validation, which ends before the fit does."""
         self._steps: KerasSteps | Keras2Steps | None = None
         self._unhook: Callable[[KerasCall], None] = lambda call: None
         self._callbacks_wait = False
@@ -147,6 +150,9 @@ class KerasCall(Driver):
                 self.close()
             elif self.fit:
                 self.check()
+                with self.guard:
+                    self.examiner.end_round(is_split=bool(self._data and self._data.offset))
+                    self.fit._validations = self.examiner
                 self.stop_listening()
         finally:
             self._let_go()
@@ -168,7 +174,15 @@ class KerasCall(Driver):
             if self._validation is not None:
                 self._validation.close(may_write)
         finally:
-            super().close(may_write)
+            try:
+                super().close(may_write)
+            finally:
+                self._validations = None
+
+    def _examine(self, is_last: bool) -> None:
+        # Between `train_on_batch` calls, a GAN's loop may switch `trainable` on and off.
+        model = self.subject() if self.can_stop else None
+        self.examiner.conclude(model, self._data, self._validations, is_last)
 
     def _catch_up(self) -> None:
         if self._frame is not None:  # Keras raised, and nobody was told.

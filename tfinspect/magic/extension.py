@@ -82,6 +82,7 @@ class TfinspectMagics(Magics):
             --steps NUMBERS  further steps to record, such as 10,200
             --every N        keep each layer's statistics at every Nth training step
             --memory SIZE    budget for kept values, such as 512MiB (the default is 256MiB)
+            --strict [KINDS] count warnings, or these kinds, as errors
             --save-to PATH   save the run there when a call ends or raises
         """
         __tracebackhide__ = True

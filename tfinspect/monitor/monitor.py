@@ -16,6 +16,7 @@ from tfinspect.execute.variables import State, Variables, differ, non_finite, wo
 from tfinspect.monitor import locate, symptoms
 from tfinspect.monitor.ledger import Ledger
 from tfinspect.monitor.pace import Pace
+from tfinspect.monitor.spikes import Leap, RecentLosses
 from tfinspect.monitor.streams import Streams
 from tfinspect.monitor.symptoms import Reading
 from tfinspect.monitor.window import (
@@ -26,6 +27,7 @@ from tfinspect.monitor.window import (
     Ran,
     Report,
     Sign,
+    Spike,
     Window,
     steps_of,
 )
@@ -44,6 +46,8 @@ class _Open:
     """The reading from before the window, then one for each group that has been read."""
     groups: list[list[Ran]] = field(default_factory=list)
     signs: dict[int, Sign] = field(default_factory=dict)
+    spikes: list[tuple[range, Leap]] = field(default_factory=list)
+    """The steps of each execution whose loss leapt."""
     size: int = 0
     seconds: float = 0.0
     is_foreseen: bool = False
@@ -87,6 +91,9 @@ class Monitor:
         """The variables that were non-finite at the last check."""
         self._met: deque[Executable] = deque(maxlen=64)
         self._added: object = None
+        self._losses = RecentLosses()
+        self._spiked: tuple[Window, _Open] | None = None
+        """The window that has just ended in a spike, for as long as that can be undone."""
         self._reads_in_bulk = self._snapshots_on_host = False
 
     # Steps in, reports out.
@@ -102,6 +109,7 @@ class Monitor:
     ) -> bool:
         """Gives whether to tap what the step adds to the metrics, as a running mean is NaN."""
         self.ledger.pause()
+        self._spiked = None
         if execution.variables is not self._added:
             self._adopt(self._hold(self.variables.add(execution.variables.values())))
             self._added = execution.variables
@@ -219,6 +227,15 @@ class Monitor:
             self._read(again, report, records=False)
             self._close(again)
         return report
+
+    def undo_spike(self, moment: Moment) -> Report | None:
+        """The same for a step of the spike that was just reported. `None` if it is too late."""
+        if self._spiked is None or self._suspect:
+            return None
+        self._suspect.append(self._spiked)
+        self._spiked = None
+        self._losses.forget_last()
+        return self.undo(Fault(moment, Symptom(), None))
 
     def heal_after_skip(self) -> None:
         """Undo what the user's loop has made non-finite with a skipped step's results."""
@@ -363,6 +380,10 @@ class Monitor:
             sign, last = reading.sign, group[-1].position.number
             if reading.loss is not None:
                 report.losses[last] = reading.loss
+                if records and self._plan.finds_spikes and not sign:
+                    leap = self._losses.add(reading.loss, group[0].job.rows * len(group))
+                    if leap is not None:
+                        window.spikes.append((group[-1].group, leap))
             may_count = len(group) == 1 and last not in self._plan.wanted
             if sign and may_count and self._plan.is_familiar(sign.signature):
                 report.repeats.append(sign.signature)
@@ -382,7 +403,9 @@ class Monitor:
         is_wanted = self.step_count in self._plan.wanted
         if every := self._plan.every:  # The next execution gets a snapshot if it has such a step.
             is_wanted = is_wanted or -self.step_count % every < len(last.group)
-        if window.signs or window.is_foreseen or is_wanted or not last.reruns_exactly:
+        if window.signs or window.spikes or window.is_foreseen:
+            return True
+        if is_wanted or not last.reruns_exactly:
             return True
         idle = self.idle_steps + min(self._bad_losses, len(window.groups))
         if window.is_single or (idle >= IN_A_ROW_MOST and self._plan.counts_idle_steps):
@@ -407,6 +430,10 @@ class Monitor:
         report.moments += locate.moments(window, self._plan.wanted, finite)
         if self._plan.every:
             report.to_measure += _multiples(window, self._plan.every)
+        if not (window.signs or window.spoilt):
+            report.checked, report.start = window.steps, window.start
+            report.spikes = [Spike(window, *spike) for spike in open_window.spikes]
+            self._spiked = (window, open_window) if report.spikes and self._plan.skips else None
 
     def _count_idle_steps(self, window: _Open) -> None:
         """A NaN loss can have sound gradients, so only unchanged weights show a fit to be idle."""
@@ -433,7 +460,8 @@ class Monitor:
         before = non_finite({path: open_window.start[path] for path in bad.keys() - edited})
         window = self._window(open_window, worsened(before, bad))
         is_suspect = window.signs or window.spoilt
-        if is_suspect or self._plan.wanted or self._plan.every:  # Else no draw is worth a search.
+        # Only then are untapped draws worth a search.
+        if is_suspect or self._plan.wanted or self._plan.every or open_window.spikes:
             window = self._streams.with_draws(window)
         if is_suspect and not (self._suspect and self._suspect[-1][1] is open_window):
             self._suspect.append((window, open_window))

@@ -21,7 +21,17 @@ from tfinspect.monitor.repeats import Judgement, Repeats, birthplaces
 from tfinspect.monitor.reporter import Reporter
 from tfinspect.monitor.window import Fault, Moment, Report
 from tfinspect.options import Options
-from tfinspect.record import Call, CallKind, Finding, Interruption, Step, Symptom, Trace, Writer
+from tfinspect.record import (
+    Call,
+    CallKind,
+    Concern,
+    Finding,
+    Interruption,
+    Step,
+    Symptom,
+    Trace,
+    Writer,
+)
 from tfinspect.run import Run
 from tfinspect.samples.tables import Data
 from tfinspect.store.kept import Kept
@@ -248,6 +258,21 @@ class Recording:
                 self._doubt(call, number, judgement.first)
                 self._count(call, judgement)
         return progress.judged[number]
+
+    def keep(self, call: Call, moment: Moment, variables: Variables) -> None:
+        """Record and replay a step that did no harm, for good."""
+        kept = self._kept(call, moment, None, variables)
+        self._note_dropped(self.store.shelf.add(kept))
+        self.run.replay([kept.step])
+
+    def note_concerns(self, call: Call, concerns: Sequence[Concern], has_ended: bool) -> None:
+        """Set the warnings that experiments have found. With `strict`, warnings are errors, and so
+        all of a call's are looked for as soon as it has ended."""
+        call.concerns = tuple(concerns)
+        if call.strict:
+            if has_ended:
+                self.run.replay(kept.step for kept in self.store.shelf.of(call))
+            self.reporter.has_news |= any(e.kind in call.strict for e in self.run.known_errors)
 
     def make_way(self) -> None:
         """Free memory for the next snapshot of a call that trains."""

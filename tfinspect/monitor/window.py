@@ -9,6 +9,7 @@ from tfinspect.execute.executable import Executable, Tapped
 from tfinspect.execute.job import Job, Outcome
 from tfinspect.execute.snapshot import Snapshot
 from tfinspect.execute.variables import State, Variables
+from tfinspect.monitor.spikes import Leap
 from tfinspect.private.tf_private import Tensor
 from tfinspect.record import Symptom
 
@@ -106,6 +107,14 @@ class Fault:
     signature: Hashable
 
 
+class Spike(NamedTuple):
+    """An execution whose loss was finite, but far above those just before it."""
+
+    window: Window
+    steps: range
+    leap: Leap
+
+
 class Plan(NamedTuple):
     """What a call asks of its monitor."""
 
@@ -124,6 +133,7 @@ class Plan(NamedTuple):
     """Whether faulty steps will be undone, so that no other code may copy their weights first."""
     counts_idle_steps: bool = False
     """Whether to find out if steps with a non-finite loss still change the weights."""
+    finds_spikes: bool = False
     loss_scale: Callable[[], Collection[int]] = tuple
     """Gives the ids of the loss scale's handles, once the optimizer is built."""
 
@@ -147,3 +157,8 @@ class Report:
     """The steps after a skipped one, with their new results."""
     gaps: list[str] = field(default_factory=list)
     """A sentence for each check that could not be made."""
+    checked: Sequence[Ran] = ()
+    """The steps of a window that has been closed with nothing wrong in it."""
+    start: State = field(default_factory=dict)
+    """The variables from before those steps."""
+    spikes: list[Spike] = field(default_factory=list)

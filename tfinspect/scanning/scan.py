@@ -70,6 +70,8 @@ def scan(
         ended: str | None = "ended by an error"
         try:
             ended = _go_through(itertools.chain([first], lots), scanner, reader.total, on_progress)
+            if ended is None:
+                scanner.warn(data)
         finally:
             found = Scan(scanner.rows, scanner.catalogue.tallies(), (*reader.notes, *reader.doubts))
             for sentence in reader.unread:

@@ -6,13 +6,14 @@ from functools import partial
 from typing import NamedTuple
 
 from tfinspect.execute import batch
+from tfinspect.learning.scanned import Survey
 from tfinspect.monitor.recording import Recording
 from tfinspect.monitor.window import Report
 from tfinspect.record import Call
 from tfinspect.record.scan import BadSample
 from tfinspect.samples.grid import Column, Grid
 from tfinspect.samples.lots import Lot, Name
-from tfinspect.samples.tables import table_of
+from tfinspect.samples.tables import Data, table_of
 from tfinspect.scanning import isolate
 from tfinspect.scanning.catalogue import Catalogue, Sighting
 from tfinspect.scanning.trials import Trial, Trials
@@ -44,6 +45,7 @@ class Scanner:
     def __init__(self, recording: Recording, call: Call, trials: Trials) -> None:
         self._recording, self._call, self._trials = recording, call, trials
         self.catalogue = Catalogue(recording, call, trials)
+        self._survey = Survey(recording.options.memory)
         self.batches = self.rows = 0
         self._healthy: Lot | None = None
         self._stand_ins: dict[bool, Grid] = {}
@@ -65,6 +67,7 @@ class Scanner:
             if self._healthy is None:
                 self.catalogue.keep_healthy(trial, self.batches)
             self._healthy = lot
+            self._survey.take(lot, trial.job, trial.loss)
         elif self._healthy is None and self.catalogue.is_ruined(trial):
             self._list_non_finite_rows(self.batches, lot, trial)
         else:
@@ -84,6 +87,14 @@ class Scanner:
             self._search(waiting.lot)
         while self._waiting:
             self._look_into_next()
+
+    def warn(self, data: Data) -> None:
+        """Look for markers and for huge losses among the batches that gave no error."""
+        kept = self._recording.store.shelf.of(self._call)
+        if step := next((each.step for each in kept if each.step.symptom is None), None):
+            trials = self._trials
+            concerns = self._survey.concerns(step, data, trials.variables, trials.state)
+            self._recording.update(self._call, concerns=tuple(concerns))
 
     @property
     def _has_healthy_rows(self) -> bool:

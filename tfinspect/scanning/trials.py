@@ -30,6 +30,13 @@ class Trial(NamedTuple):
     job: Job
     outcome: BenchRun
 
+    @property
+    def loss(self) -> float | None:
+        position = self.job.executable.outline.loss
+        if position is None or self.outcome.symptom is not None:
+            return None
+        return float(tf_private.view(self.outcome.outputs[position]))
+
 
 class Trials:
     """The benches of one scan: one for each trace of the model's step."""
@@ -38,7 +45,7 @@ class Trials:
         """`of_model` are the model's variables. `start` has values to use in place of theirs."""
         self._step, self._start = step, start
         self.variables = Variables(of_model=lambda: of_model)
-        self._state: State = {}
+        self.state: State = {}
         self._benches: dict[Executable, Bench] = {}
         self._probes = cache(_risky_tensors)
 
@@ -58,13 +65,16 @@ class Trials:
         return job.executable, frozenset((tap, kind) for tap, kind in kinds.items() if kind)
 
     def snapshot(self, trial: Trial) -> Snapshot:
-        return trial.job.snapshot(self.variables, self._state, trial.outcome.tapped)
+        return trial.job.snapshot(self.variables, self.state, trial.outcome.tapped)
 
     def _bench(self, job: Job) -> Bench:
         if job.executable not in self._benches:
             new = self.variables.read(self.variables.add(job.variables.values()))
-            self._state = self._state | {path: self._start.get(path, new[path]) for path in new}
-            snapshot = job.snapshot(self.variables, self._state, {})
+            self.state = self.state | {path: self._start.get(path, new[path]) for path in new}
+            # With the metrics at 0, a trial's loss is that of its own batch.
+            totals = (path for path in new if self.variables[path].use.role == "metric")
+            self.state |= {path: tf.zeros_like(new[path]) for path in totals}
+            snapshot = job.snapshot(self.variables, self.state, {})
             self._benches[job.executable] = Bench(job.executable, snapshot)
         return self._benches[job.executable]
 

@@ -61,7 +61,9 @@ def health_findings(
     """The warnings of one call. `steps` are its recorded steps that have been replayed."""
     # A harmed step has an error that says more, and validation would repeat what its fit shows.
     sound = [step for step in steps if step.finite and not (step.symptom and step.symptom.harms)]
-    found = [_warning(concern, call, steps) for concern in call.concerns]
+    is_harmed = any(step.symptom and step.symptom.harms for step in steps)
+    concerns = (each for each in call.concerns if not (is_harmed and each.cause == "divergence"))
+    found = [_warning(concern, call, steps) for concern in concerns]
     if sound and not call.validation:
         sound.sort(key=lambda step: step.number)
         checkup = Checkup(call, sound, harmed=len(sound) < len(steps), is_ignored=is_ignored)

@@ -8,6 +8,7 @@ from tfinspect.diagnose import words
 from tfinspect.diagnose.health.activations import dead_relu
 from tfinspect.diagnose.health.checkup import Checkup
 from tfinspect.diagnose.health.gradients import applied_gradients, first_zero, is_zero
+from tfinspect.diagnose.health.precision import loss_scale_collapse
 from tfinspect.diagnose.roles import downstream
 from tfinspect.record import Dump, Finding, Step
 from tfinspect.record.ops import facts_of, spoken
@@ -19,8 +20,19 @@ FEWEST_STEPS = 6
 def untrained_layer(checkup: Checkup) -> Iterator[Finding]:
     """The last trainable layer that the loss depends on, but that gets no gradient or no update."""
     first, latest = checkup.steps[0], checkup.latest
-    if latest.number - first.number < FEWEST_STEPS or any(dead_relu(checkup)):
+    is_long = latest.number - first.number >= FEWEST_STEPS
+    gradients = applied_gradients(latest)
+    # Behind an op with no slope, one step shows it. Otherwise the weights must have stood still.
+    cut_off = {
+        gradient.layer_path
+        for gradient in gradients
+        if is_zero(gradient)
+        and facts_of(first_zero(gradient).node.forward_op or "").passes == "steps"
+    }
+    if not (is_long or cut_off) or all(map(is_zero, gradients)):
         return
+    if any(dead_relu(checkup)) or any(loss_scale_collapse(checkup)):
+        return  # Those warnings give the reason.
     before, layers = _first_reads(first), defaultdict(list)
     updated = {d.node.variable for d in latest.dumps if _is_update(d)}
     for path, read in _first_reads(latest).items():
@@ -29,13 +41,12 @@ def untrained_layer(checkup: Checkup) -> Iterator[Finding]:
     still = {
         layer: [now for _, now in reads]
         for layer, reads in layers.items()
-        if all(then.summary == now.summary for then, now in reads)
+        if layer in cut_off or (is_long and all(then.summary == now.summary for then, now in reads))
     }
     moved = [now for layer, reads in layers.items() if layer not in still for _, now in reads]
     if not (still and moved):
         return
     learnt = set(moved).union(*(downstream(read, _is_forward) for read in moved))
-    gradients = applied_gradients(latest)
     starved = []
     for layer, reads in still.items():
         own = [gradient for gradient in gradients if gradient.layer_path == layer]
@@ -46,10 +57,11 @@ def untrained_layer(checkup: Checkup) -> Iterator[Finding]:
     if starved:
         read, own = starved[-1]
         others = [f'"{other.layer_label}"' for other, _ in starved[:-1]]
-        message = (
-            f"Its weights are trainable and the loss depends on them, but by step {latest.number} "
-            "they have not changed, while other layers' have."
-        )
+        message = "Its weights are trainable and the loss depends on them, but "
+        if read.layer_path in cut_off:
+            message += "they get no gradient, while other layers' do."
+        else:
+            message += f"by step {latest.number} they have not changed, while other layers' have."
         if others:
             message += f" The same goes for {words.listed('layer', others)}."
         why, fix = _zero_gradient(own[-1]) if own else _no_update(read)

@@ -1,0 +1,331 @@
+"""`not_learning`: the loss is level, and the outputs have nothing to do with their targets."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import numpy as np
+import tensorflow as tf
+
+from tfinspect.diagnose import roles
+from tfinspect.execute import batch
+from tfinspect.execute.variables import State
+from tfinspect.experiment.changes import Cells, Change, Tensor
+from tfinspect.learning.lab import (
+    Lab,
+    Pairing,
+    arrays_of,
+    numbers,
+    rate_paths,
+    size,
+    values_in,
+    with_rate,
+)
+from tfinspect.monitor.window import Ran
+from tfinspect.record import Check, Concern, Dump, Step
+from tfinspect.record.ops import facts_of
+
+FEWEST_STEPS = 100
+LEVEL = 0.02
+"""A loss that falls by less than this fraction in the last quarter of a call is level."""
+LEAST_GAIN = 0.03
+"""The fraction of the loss that the right targets must save for a model to count as learning."""
+CLEAR_EFFECT = 0.45
+"""A gain of so many standard deviations for each row counts too, whatever else is in the loss."""
+LEARNT_GAIN = 0.08
+"""The gain that an experiment must reach to have cured anything."""
+FLAT = 1e-3
+"""An output that other samples change by less than this fraction does not depend on them."""
+CRUSHED = 0.1
+"""Weights that have shrunk to this fraction of their first size are held at 0."""
+
+_TRIAL_STEPS = 60
+_BY_HEART_STEPS = 150
+_OPS_MOST = 60_000
+"""How many ops may run one by one for the training without a penalty."""
+
+
+def is_level(losses: Sequence[float]) -> bool:
+    """The cheap sign: the last quarter's loss is no lower than that of the quarter before."""
+    if len(losses) < FEWEST_STEPS:
+        return False
+    quarter = len(losses) // 4
+    before, last = np.array(losses[-2 * quarter :], np.float64).reshape(2, quarter)
+    if not (np.isfinite(before).all() and np.isfinite(last).all() and last.mean() > 0):
+        return False
+    noise = 2 * math.sqrt((before.var() + last.var()) / quarter)
+    return bool(before.mean() - last.mean() < max(LEVEL * before.mean(), noise))
+
+
+def not_learning(lab: Lab) -> Concern | None:
+    """For a call whose loss is level."""
+    if not all(ran.job.executable.can_rerun for ran in lab.batches):
+        return None
+    has_backward = any(p.label.phase == "backward" for p in lab.latest.executable.program.places)
+    if not (has_backward or lab.call.kind == "fit") or not (targets := _targets(lab)):
+        return None
+    pairing = lab.pairing(lab.latest_state(), lab.batches, targets, LEAST_GAIN)
+    if pairing is None or not _is_no_better(pairing) or not _are_compared(lab.step, targets):
+        return None
+    losses = lab.call.losses[-(len(lab.call.losses) // 4) :]
+    seen = Concern(
+        "not_learning",
+        "The model is not learning",
+        f"The loss has stayed at about {np.mean(losses):.3g} for the last {2 * len(losses):,} "
+        f"steps. The outputs give a loss of {pairing.own:.4g} with their own targets, and of "
+        f"{pairing.others:.4g} with other samples' targets.",
+        why="",
+        fix="",
+        step=lab.step.number,
+        epoch=lab.step.epoch,
+    )
+    return _Search(lab, targets, seen).explained()
+
+
+def _targets(lab: Lab) -> list[str]:
+    """The names of the batch's tensors that go with the targets, their weights included."""
+    if lab.call.kind != "fit":
+        return [part.node_name for part in roles.parts_with(lab.step, "target")]
+    leaves = batch.leaves(lab.batches[0].job.batch().parts)
+    has_targets = any(leaf.path[0] == "y" for leaf in leaves)
+    return [leaf.name for leaf in leaves if has_targets and leaf.path[0] != "x"]
+
+
+def _is_no_better(pairing: Pairing) -> bool:
+    gap = pairing.others - pairing.own
+    is_small = (
+        pairing.gain < LEAST_GAIN and gap + 2 * pairing.error < 2 * LEAST_GAIN * pairing.others
+    )
+    # A constant in the loss, as in a Poisson likelihood, makes any gain a small fraction.
+    is_clear = gap > CLEAR_EFFECT * pairing.error * math.sqrt(pairing.rows) and pairing.gain > 2e-3
+    return is_small and not is_clear
+
+
+def _are_compared(step: Step, targets: Collection[str]) -> bool:
+    """Whether the targets go to the loss, and into no layer as a conditional GAN's labels do."""
+    parts = [
+        d for d in step.dumps if d.node.is_given and d.node_name.split("/replica")[0] in targets
+    ]
+    later = [d for part in parts for d in roles.downstream(part, _is_before_gradients)]
+    meets_weights = any(dump.node.variable or roles.weights_read_by(dump) for dump in later)
+    return any(dump.phase == "loss" for dump in later) and not meets_weights
+
+
+def _is_before_gradients(dump: Dump) -> bool:
+    return dump.phase in ("input", "forward", "loss")
+
+
+class _Search:
+    """Tries one reason after another, and remembers those that it has ruled out."""
+
+    def __init__(self, lab: Lab, targets: Collection[str], seen: Concern) -> None:
+        self._lab, self._targets, self._seen = lab, targets, seen
+        self._checks: list[Check] = []
+        own = [ran for ran in lab.batches if ran.job.executable is lab.latest.executable]
+        self._batches = own or lab.batches
+        self._reads: dict[str, Dump] = {}
+        """The forward pass's first read of each trained variable."""
+        for dump in lab.step.dumps:
+            path = dump.node.variable or ""
+            is_trained = path in lab.variables and lab.variables[path].use.by_optimizer
+            if is_trained and dump.phase == "forward" and dump.layer_path:
+                self._reads.setdefault(path, dump)
+
+    def explained(self) -> Concern:
+        reasons = self._frozen, self._penalty, self._equal_weights, self._lost_signal
+        concern = next(filter(None, (reason() for reason in reasons)), None) or self._unknown()
+        return replace(concern, checks=tuple(self._checks))
+
+    def _frozen(self) -> Concern | None:
+        if self._lab.call.kind != "fit" or self._lab.call.trainable or self._reads:
+            return None
+        why = "the model has no trainable weights, so the steps change nothing."
+        fix = "look at trainable on the model and its layers, and compile again after setting it."
+        return replace(self._seen, cause="weight", why=why, fix=fix)
+
+    def _penalty(self) -> Concern | None:
+        lab = self._lab
+        now, first = lab.latest_state(), lab.first_state()
+        steps = min(_TRIAL_STEPS, _OPS_MOST // len(lab.step.dumps))
+        if (
+            steps < _TRIAL_STEPS // 4
+            or self._batches[0].job.executable is not lab.latest.executable
+        ):
+            return None
+        crushed = {
+            path: changes
+            for path in self._reads
+            if now[path].shape.rank > 1 and (changes := _without_penalty(lab.step, path))
+            if size(numbers(now[path])) < CRUSHED * max(size(numbers(first[path])), 0.01)
+        }
+        # The optimizer starts afresh: it remembers the penalty's large gradients.
+        start = first | {p: v for p, v in now.items() if lab.variables[p].use.role == "weight"}
+        groups = [[path] for path in list(crushed)[:2]] + (
+            [list(crushed)] if len(crushed) > 1 else []
+        )
+        for paths in groups:
+            changes = [change for path in paths for change in crushed[path]]
+            if gain := self._gain_after("without the penalty", start, steps, changes):
+                path, read = paths[0], self._reads[paths[0]]
+                others = f" and of {len(paths) - 1} more" if paths[1:] else ""
+                return replace(
+                    self._seen,
+                    cause="penalty",
+                    layer_path=read.layer_path,
+                    why=f'the regularizer of "{path}"{others} holds the weights at a size of '
+                    f"{size(numbers(now[path])):.2g}. In {steps} steps without it, {gain}.",
+                    fix="remove this layer's regularizer, or look at a far smaller factor.",
+                )
+        return None
+
+    def _equal_weights(self) -> Concern | None:
+        now, random = self._lab.latest_state(), np.random.default_rng(0)
+        paths = [p for p in self._reads if now[p].shape.rank > 1 and not np.ptp(numbers(now[p]))]
+        paths = [path for path in paths if numbers(now[path]).size > 1]
+        if not paths:
+            return None
+        fresh = {}
+        for path in paths:
+            shape = tuple(now[path].shape)
+            drawn = random.normal(0, 1 / math.sqrt(math.prod(shape[:-1])), shape)
+            fresh[path] = tf.constant(drawn, now[path].dtype)
+        gain = self._gain_after("from random weights", self._lab.first_state() | fresh)
+        if not gain:
+            return None
+        value = float(numbers(now[paths[0]]).flat[0])
+        others = f" (and so are those of {len(paths) - 1} more)" if paths[1:] else ""
+        return replace(
+            self._seen,
+            cause="weight",
+            layer_path=self._reads[paths[0]].layer_path,
+            why=f'all the values of "{paths[0]}" are {value:.3g}{others}. In {_TRIAL_STEPS} steps '
+            f"from random ones, {gain}.",
+            fix="start these weights from random values, as Keras's default initializer does.",
+        )
+
+    def _lost_signal(self) -> Concern | None:
+        changes = self._changes_by_layer()
+        flat = None
+        for at, (dump, change, own) in reversed(list(enumerate(changes))):
+            # What rounding leaves of a large change counts as none.
+            earlier = min(1.0, max((other for _, other, _ in changes[:at]), default=0.0))
+            if change > FLAT * max(own, earlier / 10):
+                break
+            flat = dump, change, own
+        if flat is None:
+            return None
+        dump, change, own = flat
+        self._checks.append(Check("cause", "with other samples as the inputs", cured=False))
+        fix = "look at what this layer receives, and at its activation, its axis and its weights."
+        return replace(
+            self._seen,
+            cause="signal",
+            layer_path=dump.layer_path,
+            site=dump.node.site,
+            why="from this layer on, the output no longer depends on the sample. Other inputs "
+            f"change this layer's output by {change:.2g}, at a size of {own:.2g}.",
+            fix=self._lower_rate() or fix,
+        )
+
+    def _changes_by_layer(self) -> list[tuple[Dump, float, float]]:
+        """Each layer's output in order, with how much other inputs change it, and its size."""
+        lab, ran = self._lab, self._batches[0]
+        if ran.job.executable is not lab.latest.executable:
+            return []
+        parts = (part for part in lab.step.dumps if part.node.is_given)
+        reached = {d for part in parts for d in roles.downstream(part, _carries_values)}
+        outputs: dict[str | None, Dump] = {}
+        for dump in sorted(reached, key=lambda dump: dump.index):
+            readers = (d for d in dump.consumers if d.phase in ("forward", "loss"))
+            leaves_layer = any(reader.layer_path != dump.layer_path for reader in readers)
+            if dump.layer_path and "float" in dump.dtype and leaves_layer:
+                outputs.pop(dump.layer_path, None)
+                outputs[dump.layer_path] = dump
+        bench = lab.bench(ran, lab.latest_state())
+        arrays = arrays_of(bench.leaves)
+        inputs = [at for at, leaf in enumerate(bench.leaves) if leaf.name not in self._targets]
+        if bench.row_count < 2 or not arrays.keys() >= set(inputs):
+            return []
+        rolled = Cells({at: np.roll(arrays[at], 1, axis=0) for at in inputs})
+        own, other = values_in(bench, outputs.values()), values_in(bench, outputs.values(), rolled)
+        pairs = (
+            (d, numbers(own[d]), numbers(other[d]))
+            for d in outputs.values()
+            if d in own and d in other
+        )
+        return [(dump, size(a - b), size(a)) for dump, a, b in pairs if a.shape == b.shape]
+
+    def _lower_rate(self) -> str | None:
+        """The advice to lower the learning rate, if a new start then learns."""
+        first, paths = self._lab.first_state(), rate_paths(self._batches[0], self._lab.variables)
+        if len(paths) != 1 or (rate := float(numbers(first[paths[0]]))) < 0.01:
+            return None
+        lower = min(rate / 10, 0.01 if self._lab.call.optimizer == "SGD" else 0.001)
+        gain = self._gain_after(f"at a rate of {lower:g}", with_rate(lower, paths, first))
+        if not gain:
+            return None
+        return (
+            f"start again with a learning rate of {lower:g} in place of {rate:.3g}. In "
+            f"{_TRIAL_STEPS} such steps, {gain}."
+        )
+
+    def _unknown(self) -> Concern:
+        lab = self._lab
+        if advice := self._lower_rate():
+            return replace(self._seen, why="not known, but the learning rate matters.", fix=advice)
+        why = "not known. No layer was found that loses the signal, or whose weights are stuck."
+        fix = "look at the scale of the inputs and targets, at the loss, and at the learning rate."
+        one = self._batches[:1]
+        steps = min(_BY_HEART_STEPS, lab.call.step_count)
+        state = lab.trained(lab.latest_state(), one, steps) if self._reads else None
+        pairing = state and lab.pairing(state, one, self._targets, LEARNT_GAIN)
+        learns = bool(pairing and pairing.gain > 3 * LEARNT_GAIN)
+        if state:
+            self._checks.append(Check("cause", f"in {steps} steps on one batch", cured=learns))
+        if pairing and learns:
+            why += (
+                f" The model can learn one batch by heart: in {steps} steps on it, the loss falls "
+                f"to {pairing.own:.3g}."
+            )
+            fix = (
+                "look at how inputs and targets are paired, as after shuffling or sorting only "
+                "one of them, and at whether the inputs say anything about the targets."
+            )
+        elif state:
+            why += f" Nor does the model learn one batch by heart in {steps} steps."
+        return replace(self._seen, why=why, fix=fix)
+
+    def _gain_after(
+        self, words: str, start: State, steps: int = _TRIAL_STEPS, changes: Sequence[Change] = ()
+    ) -> str | None:
+        """Train on some batches and judge on the others. A clause on the gain, if there is one."""
+        lab = self._lab
+        held_out: Sequence[Ran] = self._batches[::4]
+        training = [ran for at, ran in enumerate(self._batches) if at % 4] or held_out
+        state = lab.trained(start, training, steps, changes)
+        pairing = state and lab.pairing(state, held_out, self._targets, 2 * LEARNT_GAIN, changes)
+        cured = bool(pairing and pairing.gain > LEARNT_GAIN and pairing.is_above(LEAST_GAIN))
+        self._checks.append(Check("cause", words, cured, sound=cured))
+        if pairing and cured:
+            return (
+                f"the outputs come to fit their own targets {pairing.gain:.0%} better than others"
+            )
+        return None
+
+
+def _carries_values(dump: Dump) -> bool:
+    return dump.phase == "forward" and not facts_of(dump.op_type).shape_only
+
+
+def _without_penalty(step: Step, path: str) -> list[Change]:
+    """Changes that hand a variable's regularizer zeros. Empty if it has no regularizer."""
+    changes: list[Change] = []
+    for dump in step.dumps:
+        if dump.op_type not in ("Square", "Abs", "L2Loss") or dump.phase not in ("forward", "loss"):
+            continue
+        if any(read.node.variable == path for read in roles.weights_read_by(dump)):
+            operand = dump.inputs[0]
+            # The penalty's gradient reads the same tensor.
+            backward = (d for d in operand.consumers if d.node.forward_op == dump.op_type)
+            changes.append(Tensor(operand, np.zeros_like, [dump, *backward]))
+    return changes
