@@ -107,6 +107,20 @@ def test_a_recorded_step_is_measured_only_when_asked(expected, way):
     check(run, expected)
 
 
+def test_a_mirrored_weight_counts_once_and_its_gradients_add_up():
+    def measured():
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((3,)), layers.Dense(1)])
+        model.compile("sgd", "mse")
+        with tfinspect.capture(every=1) as run:
+            model.fit(X * 1.0, Y * 1.0, batch_size=40, shuffle=False, verbose=0)
+        return run.layers()[["weight_norm", "gradient_norm", "update_ratio"]]
+
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        mirrored = measured()
+    np.testing.assert_allclose(mirrored, measured(), 1e-4, equal_nan=False)
+
+
 def test_training_is_unchanged_and_old_steps_are_thinned():
     plain, memory = fit(network(dropout=0.5)), 30_000
     with tfinspect.capture(every=1, memory=memory) as run:

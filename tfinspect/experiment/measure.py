@@ -4,6 +4,7 @@ Extra outputs on the real step could change how TensorFlow rewrites it, and so i
 """
 
 import math
+import re
 from collections.abc import Callable, Collection, Sequence
 from functools import cache, partial
 from typing import Any
@@ -30,6 +31,7 @@ from tfinspect.replay.value import Value
 _NORMS = slice(STATISTICS.index("weight_norm"), len(STATISTICS))
 _LOSS_SCALES = ("dynamic_scale", "current_loss_scale")
 """What Keras 3 and Keras 2 call the variable by which they multiply the loss."""
+_FURTHER_REPLICA = re.compile(r"/replica_\d+$")
 
 _meters: "WeakKeyDictionary[Executable, _Meter]" = WeakKeyDictionary()
 
@@ -116,6 +118,7 @@ class _Meter:
             path
             for path, use in uses.items()
             if snapshot.variables[path].dtype.is_floating
+            and not _FURTHER_REPLICA.search(path)
             and (use.by_optimizer or not (use.written or "/moving_" in path))
         ]
 
