@@ -138,7 +138,8 @@ def test_the_step_of_a_dropped_function_is_mended_and_its_model_is_not_kept_aliv
             @tf.function
             def step(x, optimizer, *, y):
                 with tf.GradientTape() as tape:
-                    loss = tf.reduce_sum(y * model(x) ** 2) / tf.reduce_sum(y)
+                    loss = tf.reduce_sum(y * model(x) ** 2)
+                    loss /= tf.reduce_sum(y)
                 weights = model.trainable_weights
                 optimizer.apply(tape.gradient(loss, weights), weights)
                 return loss
@@ -151,7 +152,7 @@ def test_the_step_of_a_dropped_function_is_mended_and_its_model_is_not_kept_aliv
     with tfinspect.capture() as run:
         user.train(model, X, Y)
     gc.collect()
-    assert "divide_no_nan(tf.reduce_sum(y * model(x) ** 2), tf." in run.find_fix().after
+    assert run.find_fix().after.strip() == "loss = tf.math.divide_no_nan(loss, tf.reduce_sum(y))"
     reference = weakref.ref(model)
     del model
     gc.collect()
@@ -183,6 +184,17 @@ def test_an_epsilon_is_edited_where_the_layer_is_made():
         user.model.predict(WITH_ZEROS, verbose=0)
     assert run.find_fix().after == "norm = layers.LayerNormalization(epsilon=1e-7)"
     assert user.norm.epsilon == 0
+
+
+def test_a_layer_that_overflows_in_half_precision_gets_a_dtype():
+    user = cell("""
+        wide = layers.Dense(2, kernel_initializer="ones", dtype="mixed_float16", name="wide")
+        model = keras.Sequential([keras.Input((3,)), wide, layers.Dense(2)])
+    """)
+    with tfinspect.capture() as run:
+        user.model.predict(np.where(WITH_ZEROS == 0, 3e4, X), verbose=0)
+    assert 'dtype="float32", name="wide"' in run.find_fix().after
+    assert user.wide.compute_dtype == "float16"
 
 
 CROSS_ENTROPY = """
@@ -235,6 +247,7 @@ def test_a_guard_that_changes_healthy_rows_or_leaves_huge_results_is_turned_down
 FORMULAS = [
     "tf.math.log(tf.nn.softmax(z, axis=-1) + 1e-12)",
     "p = ops.sigmoid(z); q = 1.0 - p; ops.log(q)",
+    "z = tf.sigmoid(z); tf.math.log(z + 1e-12) + 2 * tf.math.log(1 - z)",
     "K.log(K.softmax(z))",
     "K.log(1 - K.sigmoid(z))",
     "tf.math.log(1 / (1 + tf.exp(-z)))",
@@ -276,9 +289,12 @@ def test_a_stable_form_gives_the_same_numbers_and_stays_finite(formula):
     assert not np.allclose(old(far), new(far))
 
 
-def test_a_name_is_not_followed_past_a_change_to_what_it_was_made_from():
-    assert "tf.math.log(p)" in rewritten("p = tf.sigmoid(z); z = 2 * z; tf.math.log(p) + z")[2]
-    assert "tf.math.log(z)" in rewritten("z = tf.sigmoid(z); tf.math.log(z)")[2]
+def test_a_log_is_taken_before_its_logits_are_overwritten():
+    text = rewritten("p = tf.sigmoid(z); z = 2 * z; tf.math.log(p) + z")[2]
+    assert (
+        text
+        == "def f(z):\n    log_p = tf.math.log_sigmoid(z)\n    z = 2 * z\n    return log_p + z\n"
+    )
 
 
 def test_the_command_line_prints_an_edit_for_a_model_that_the_script_has_dropped(tmp_path):

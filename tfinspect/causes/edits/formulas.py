@@ -6,7 +6,9 @@ Local names are followed back to their assignments, so a formula may be spread o
 
 import ast
 import contextlib
-from collections.abc import Iterable
+import itertools
+import re
+from collections.abc import Iterable, Mapping
 
 from tfinspect.causes.edits.source import number_in, term, tight
 from tfinspect.causes.edits.spelling import MissingNameError, Operation, Spelling
@@ -23,7 +25,27 @@ def stable_forms(spelling: Spelling, nodes: Iterable[ast.AST]) -> dict[ast.expr,
             with contextlib.suppress(MissingNameError):
                 if text := _Rewriter(spelling, node).stable_form():
                     found[node] = text
+                else:
+                    _take_log_earlier(spelling, node, found)
     return found
+
+
+def _take_log_earlier(spelling: Spelling, node: ast.expr, found: dict[ast.expr, str]) -> None:
+    """After `x = softmax(x)` the logits are gone, so `log(x)` is computed on a line before that."""
+    script, (function, operands, _) = spelling.script, spelling.operation(node)
+    bare = without_epsilon(spelling, operands[0]) if function == "log" else None
+    names = [name for name in ast.walk(bare) if isinstance(name, ast.Name)] if bare else []
+    given = script.assignment_of(names[0]) if len(names) == 1 else None
+    if bare is None or given is None:
+        return
+    indent, target = script.lines[given.lineno - 1][: given.col_offset], given.targets[0]
+    log = _Rewriter(spelling, given.value, {names[0]: given.value}).log(bare)
+    if log and indent.isspace():
+        stem = f"log_{names[0].id}" if bare is names[0] else f"log_not_{names[0].id}"
+        taken = set(re.findall(r"\w+", " ".join([script.text, *found.values()])))
+        name = next(name for n in itertools.count() if (name := stem + "_" * n) not in taken)
+        found[target] = f"{name} = {log}\n{indent}{found.get(target, script.text_of(target))}"
+        found[node] = name
 
 
 def without_epsilon(spelling: Spelling, node: ast.expr) -> ast.expr:
@@ -41,22 +63,28 @@ def without_epsilon(spelling: Spelling, node: ast.expr) -> ast.expr:
 class _Rewriter:
     """Rewrites one expression. Each method gives `None` where it knows no better form."""
 
-    def __init__(self, spelling: Spelling, use: ast.expr) -> None:
-        self._spelling, self._use = spelling, use
+    def __init__(
+        self, spelling: Spelling, use: ast.expr, values: Mapping[ast.expr, ast.expr] | None = None
+    ) -> None:
+        """The new text must be valid at `use`. `values` stand in for some names."""
+        self._spelling, self._use, self._values = spelling, use, values or {}
         self._call, self._text = spelling.call, spelling.script.text_of
 
     def stable_form(self) -> str | None:
         match self._spelling.operation(self._use):
             case Operation("log", (x,)):
-                return self._log(x)
+                return self.log(x)
             case Operation("log1p", (x,)):
                 return self._log_of_one_plus(x)
             case Operation("divide" | "divide_no_nan", (above, below)):
                 return self._quotient(above, below)
         return None
 
+    def _resolved(self, node: ast.expr) -> ast.expr:
+        return self._spelling.script.resolved(self._values.get(node, node), self._use)
+
     def _look(self, node: ast.expr) -> Operation:
-        return self._spelling.operation(self._spelling.script.resolved(node, self._use))
+        return self._spelling.operation(self._resolved(node))
 
     def _inside(self, node: ast.expr, name: str) -> ast.expr | None:
         """The operand of a node, if it is an op of this name."""
@@ -64,8 +92,7 @@ class _Rewriter:
         return operation.operands[0] if operation.name == name else None
 
     def _same(self, one: ast.expr, other: ast.expr) -> bool:
-        script = self._spelling.script
-        return len({ast.dump(script.resolved(node, self._use)) for node in (one, other)}) == 1
+        return ast.dump(self._resolved(one)) == ast.dump(self._resolved(other))
 
     def _minus(self, node: ast.expr) -> str:
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
@@ -81,9 +108,9 @@ class _Rewriter:
                 return x
         return None
 
-    def _log(self, node: ast.expr) -> str | None:
+    def log(self, node: ast.expr) -> str | None:
         """The log of an expression."""
-        node = self._spelling.script.resolved(node, self._use)
+        node = self._resolved(node)
         operation = self._look(without_epsilon(self._spelling, node))
         if not operation.name:
             return None
@@ -103,15 +130,15 @@ class _Rewriter:
                 return self._log_expm1(x)
             case Operation("multiply" | "divide" | "add", (left, right)):
                 return self._log_of_pair(operation.name, left, right)
-            case Operation("pow", (_, power)) if log := self._log(x):
+            case Operation("pow", (_, power)) if log := self.log(x):
                 return f"{term(self._text(power))} * {tight(log)}"
-            case Operation("sqrt" | "square") if log := self._log(x):
+            case Operation("sqrt" | "square") if log := self.log(x):
                 return f"{0.5 if operation.name == 'sqrt' else 2.0} * {tight(log)}"
             case Operation("prod"):
                 return self._call("sum", self._any_log(x), *others)
-            case Operation("sum") if log := self._log(x):
+            case Operation("sum") if log := self.log(x):
                 return self._logsumexp(log, others)
-            case Operation("mean") if log := self._log(x):
+            case Operation("mean") if log := self.log(x):
                 count = self._call("sum", self._call("ones_like", log), *others)
                 return f"{self._logsumexp(log, others)} - {self._call('log', count)}"
             case Operation("cosh"):
@@ -122,7 +149,7 @@ class _Rewriter:
         return None
 
     def _any_log(self, node: ast.expr) -> str:
-        return self._log(node) or self._call("log", self._text(node))
+        return self.log(node) or self._call("log", self._text(node))
 
     def _log_softmax(self, x: str, others: list[str]) -> str:
         try:
@@ -153,7 +180,7 @@ class _Rewriter:
     def _log_of_one_plus(self, node: ast.expr) -> str | None:
         if (negated := self._inside(node, "negative")) is not None:
             return self._log_of_one_minus(negated)
-        log = self._log(node) if self._look(node).name == "exp" else None
+        log = self.log(node) if self._look(node).name == "exp" else None
         return log and self._call("softplus", log)
 
     def _log_of_difference(self, left: ast.expr, right: ast.expr) -> str | None:
@@ -186,7 +213,7 @@ class _Rewriter:
         return f"2.0 * (0.6931472 - {z} - {self._call('softplus', f'-2.0 * {z}')})"
 
     def _log_of_pair(self, name: str, left: ast.expr, right: ast.expr) -> str | None:
-        if not (self._log(left) or self._log(right)):
+        if not (self.log(left) or self.log(right)):
             return None
         one, other = self._any_log(left), self._any_log(right)
         if name == "multiply":
@@ -215,5 +242,5 @@ class _Rewriter:
                 axes += (option.value for option in options if option.arg == "axis")
                 if axes:
                     return self._call("softmax", self._text(x), f"axis={self._text(axes[0])}")
-        top, bottom = self._log(above), self._log(below)
+        top, bottom = self.log(above), self.log(below)
         return self._call("exp", f"{top} - {term(bottom)}") if top and bottom else None

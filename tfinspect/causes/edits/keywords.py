@@ -67,6 +67,7 @@ def _proposal(
         except NoFixError:
             continue
         calls = [n for n in ast.walk(script.tree) if isinstance(n, ast.Call) and _makes(n, owner)]
+        calls = [call for call in calls if "name" in _arguments(call, owner)] or calls
         if not calls:
             continue
         made = [each for each in peers if any(_makes(call, each) for call in calls)]

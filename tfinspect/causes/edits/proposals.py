@@ -17,7 +17,7 @@ from tfinspect.record import Birth, Dump, Finding, Site
 from tfinspect.record.edit import NoFixError
 
 _FOR_VALID_DATA = "The edit is for values that are valid; if these are not, correct the data."
-_ONLY_A_GUARD = "This is only a guard, since the function allows no stable form."
+_ONLY_A_GUARD = "This is only a guard, since no stable form was found for this function."
 
 
 def why_no_op_is_at_fault(origin: Finding) -> str:

@@ -62,7 +62,14 @@ class Script:
         ]
         parts = ast.iter_child_nodes(covering[-1]) if covering else iter(())
         inside = (ast.walk(part) for part in parts if not isinstance(part, ast.stmt))
-        return [node for node in itertools.chain(*inside) if isinstance(node, ast.expr)]
+        found = [node for node in itertools.chain(*inside) if isinstance(node, ast.expr)]
+        if covering and isinstance(last := covering[-1], ast.AugAssign):
+            if isinstance(last.op, ast.Div):  # `a /= b` holds a division that the tree lacks.
+                found.insert(
+                    0, ast.copy_location(ast.BinOp(last.target, last.op, last.value), last)
+                )
+                self.parents[found[0]] = last
+        return found
 
     def resolved(self, node: ast.expr, use: ast.expr | None = None) -> ast.expr:
         """For a local name, the expression that it was given, if that could stand at `use` too."""
@@ -105,10 +112,10 @@ class Script:
         starts = [0, *itertools.accumulate(len(line) + 1 for line in data.split(b"\n"))]
         outermost = (n for n in replacements if replacements.keys().isdisjoint(self.ancestors(n)))
         for node in sorted(outermost, key=_start, reverse=True):
-            new = replacements[node]
-            if isinstance(
-                self.parents[node], ast.BinOp | ast.UnaryOp | ast.Attribute | ast.Subscript
-            ):
+            new, parent = replacements[node], self.parents[node]
+            if isinstance(parent, ast.AugAssign) and node is not parent.value:
+                new = f"{self.text_of(parent.target)} = {new}"
+            if isinstance(parent, ast.BinOp | ast.UnaryOp | ast.Attribute | ast.Subscript):
                 new = new if _binds_as_tightly(new, node) else tight(new)
             begin = starts[node.lineno - 1] + node.col_offset
             end = starts[(node.end_lineno or 0) - 1] + (node.end_col_offset or 0)
