@@ -226,6 +226,13 @@ def test_a_stable_form_comes_first_but_not_where_it_hides_bad_labels():
     assert retried.findings[0].kind == "label_mismatch"
 
 
+def test_a_stable_form_is_found_where_even_float64_fails():
+    user = cell("model = keras.Sequential([layers.Lambda(lambda v: tf.math.log(1 + tf.exp(v)))])")
+    with tfinspect.capture() as run:
+        user.model.predict(np.float32([[80], [1000]]), verbose=0)
+    assert "lambda v: tf.nn.softplus(v)" in run.find_fix().after
+
+
 def test_a_nan_in_the_data_gets_no_edit(length):
     model = length.build()
     with tfinspect.capture() as run:

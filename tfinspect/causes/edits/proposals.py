@@ -36,14 +36,14 @@ def require_fault_in_code(origin: Finding, case: Case) -> None:
         raise NoFixError("A variable was not finite before the step began.")
     if origin.phase == "input":
         raise NoFixError("The value is born in the input pipeline, where edits cannot be tried.")
-    if origin.cause is None:
-        raise NoFixError("No cause was confirmed, so there is nothing to base an edit on.")
 
 
 def why_a_guard_would_hide(case: Case) -> str | None:
     """The reason not to offer a guard, which would make the step finite and leave it wrong."""
     cause, ending, source = case.suspect, case.trail.ending, case.source
     op = suspects.forward_op(case) or case.failing
+    if case.proof("cause") is None:  # A stable form may still do, where even float64 fails.
+        return "No cause was confirmed, so a guard might only hide the fault."
     if cause == "weight":
         return "A guard would leave the weight out of range, and without a gradient."
     if cause == "data" and case.operand != 0 and op.op_type not in ("Log1p", "Cholesky"):

@@ -63,12 +63,11 @@ class Script:
         parts = ast.iter_child_nodes(covering[-1]) if covering else iter(())
         inside = (ast.walk(part) for part in parts if not isinstance(part, ast.stmt))
         found = [node for node in itertools.chain(*inside) if isinstance(node, ast.expr)]
-        if covering and isinstance(last := covering[-1], ast.AugAssign):
-            if isinstance(last.op, ast.Div):  # `a /= b` holds a division that the tree lacks.
-                found.insert(
-                    0, ast.copy_location(ast.BinOp(last.target, last.op, last.value), last)
-                )
-                self.parents[found[0]] = last
+        match covering:
+            case [*_, ast.AugAssign(op=ast.Div()) as last]:  # The tree has no division for `/=`.
+                division = ast.copy_location(ast.BinOp(last.target, last.op, last.value), last)
+                self.parents[division] = last
+                found.insert(0, division)
         return found
 
     def resolved(self, node: ast.expr, use: ast.expr | None = None) -> ast.expr:
