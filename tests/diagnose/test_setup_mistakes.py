@@ -138,7 +138,9 @@ MISTAKES = {
     },
     "no_gradient": {
         "sign, xla": lambda: fit([head(), layers.Lambda(tf.sign)], "mse", YES, jit_compile=True),
-        "clipped": lambda: fit(head(bias_initializer=keras.initializers.Constant(-9)), BCE, YES),
+        "clipped": lambda: fit(
+            head(1, "relu", bias_initializer=keras.initializers.Constant(-9)), BCE, YES
+        ),
         "custom step": lambda: custom_step(tf.sign),
     },
     "rounded_ids": {
@@ -187,7 +189,7 @@ SOUND = {
     "frozen base": lambda: fit([layers.Dense(4, trainable=False), head()], "mse", YES),
     "no weight in the batch": lambda: fit(head(), "mse", YES, weights=KNOWN * 0),
     "already right": lambda: fit(
-        head(bias_initializer=keras.initializers.Constant(9)), BCE, YES**0
+        head(1, "sigmoid", bias_initializer=keras.initializers.Constant(200)), BCE, YES**0
     ),
     "table that fits": lambda: fit(embed(257, BRAIN), "mse", YES, IDS),
     "integer ids": lambda: fit(embed(3000, HALF), "mse", YES, IDS, dtype="int32"),
@@ -213,12 +215,14 @@ def warnings(run):
 @pytest.mark.parametrize(("kind", "name"), [(k, name) for k in MISTAKES for name in MISTAKES[k]])
 def test_a_mistake_gets_its_warning_also_in_a_loaded_run(kind, name, tmp_path):
     run = MISTAKES[kind][name]()
-    (warning,) = warnings(run)
+    warning, *more = warnings(run)
+    # Labels of 255 also take the loss below 0.
+    assert [each.kind for each in more] == (["not_learning"] if name == "focal" else [])
     assert (warning.kind, warning.severity) == (kind, "warning")
     if layer := {"output_mismatch": "head", "rounded_ids": "table"}.get(kind):
         assert warning.layer == layer
     run.save(tmp_path / "run")
-    assert warnings(tfinspect.load(tmp_path / "run")) == [warning]
+    assert warnings(tfinspect.load(tmp_path / "run")) == [warning, *more]
 
 
 @pytest.mark.parametrize("name", SOUND)

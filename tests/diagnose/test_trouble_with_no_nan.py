@@ -137,6 +137,13 @@ def test_validation_cut_from_sorted_data():
     assert "validation_split" in found(run, "validation_gap").fix
 
 
+def test_validation_cut_from_sorted_amounts():
+    amounts = Y[:, 0] + 2 * np.random.default_rng(1).normal(size=640)
+    order = np.argsort(amounts)
+    run = fit(net(head()), X[order], amounts[order], epochs=2, validation_split=0.2, batch_size=512)
+    assert found(run, "validation_gap").cause == "data"
+
+
 def test_moving_statistics_that_lag():
     stack = layers.BatchNormalization(name="norm"), head()
     gap = found(fit(net(*stack), X + 70, epochs=2, validation_split=0.2), "validation_gap")

@@ -23,6 +23,7 @@ OTHER_SCALE = 3.0
 """The ratio of two spreads, or the distance of two means in spreads, that is another scale."""
 OTHER_MIX = 0.35
 """The fraction of the targets that must be of other classes, beyond what chance gives."""
+LITTLE_OVERLAP = 0.25
 
 _BATCHES_MOST = 8
 _LAYERS_MOST = 16
@@ -152,11 +153,12 @@ class _Gap:
             rows = min(_distinct_rows(self._trained_on), _distinct_rows(self._held_out))
             if abs(wanted - actual).sum() / 2 < OTHER_MIX + 0.5 * math.sqrt(len(labels) / rows):
                 continue
+            change, loss = "drawn to have training's mix", math.nan
             if (weights := wanted[held] / actual[held]).any():
-                change = "drawn to have training's mix"
                 order = random.choice(len(held), 1024, p=weights / weights.sum())
                 loss = self._loss_on(self._held_out, order)
-            else:
+            # Where the two sets hardly overlap, validation has no samples like training's.
+            if not self._is_closed(loss) and np.minimum(wanted, actual).sum() < LITTLE_OVERLAP:
                 change = "taken from the training data"
                 loss = self._loss_on(self._trained_on, random.permutation(len(trained)))
             if self._is_closed(loss):

@@ -37,12 +37,14 @@ def saturates(overflow: Dump) -> bool:
 
 
 def _is_sum(op: str) -> bool:
+    """Whether the op adds or subtracts two tensors, element by element."""
     facts = facts_of(op)
     return facts.flow == "each" and facts.passes in ("sum", "difference") and "Squared" not in op
 
 
 def _least_size(result: Dump, operand: Dump, size: float, peak: float) -> float:
-    """What an op leaves of an operand of at least `size`. Its other operands reach `peak`."""
+    """How large an op's result must be, if the operand is at least `size` and the others are at
+    most `peak`. It is 0 where that is not known."""
     op = result.op_type
     if op in MOVES or op in CLIPS or op in ("Neg", "Abs"):
         return size
@@ -59,6 +61,7 @@ def _least_size(result: Dump, operand: Dump, size: float, peak: float) -> float:
 
 
 def _levels_off(op: str, size: float, peak: float) -> bool:
+    """Whether the op gives about the same for any operand of at least `size` as for an infinity."""
     if op in ("RealDiv", "Div", "Reciprocal"):
         return max(peak, 1.0) < NEGLIGIBLE * size
     return size > max(SATURATED, peak) and (facts_of(op).levels_off or op in CLIPS)
