@@ -1,6 +1,7 @@
 """Imports follow the arrows of docs/architecture.md."""
 
 import ast
+import graphlib
 import re
 from pathlib import Path
 
@@ -67,3 +68,24 @@ def test_only_three_files_name_the_private_modules_of_the_frameworks():
     private = re.compile(r"python\.eager|tensorflow\.(python|core)|keras\.src")
     users = {p.name for p in PACKAGE.rglob("*.py") if private.search(p.read_text("utf-8"))}
     assert users == {"tf_private.py", "keras_private.py", "data_private.py"}
+
+
+def test_no_modules_import_each_other_in_a_ring():
+    """Only `Run` reaches upwards, inside the methods by which users display, retry and load."""
+    modules = {
+        ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(
+            ".__init__"
+        ): path
+        for path in PACKAGE.rglob("*.py")
+    }
+    upwards = ("tfinspect.api", "tfinspect.inspector", "tfinspect.history")
+    graph = {}
+    for module, path in modules.items():
+        named = (name if name in modules else name.rpartition(".")[0] for name in imports(path))
+        graph[module] = {
+            name
+            for name in named
+            if name in modules and name != module
+            if not (module == "tfinspect.run" and name.startswith(upwards))
+        }
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(modules)
