@@ -116,21 +116,33 @@ PROGRAMS = [
 ]
 NEVER_RAISING = {"classes", "are_symbolic", "call_frame"}
 """They read public attributes, and compare a name."""
-FOR_SCAN_AND_RETRY = {
+FOR_EXPERIMENTS = {
     "step_on_batch",
     "is_compiled",
     "has_stock_step",
     "found_no_loss",
     "loss_scale",
     "build_optimizer",
+    "inner_functions_retraced",
+    "rate_schedule",
+    "layers_of",
+    "is_stock",
+    "is_op_layer",
+    "mask_of",
+    "set_mask",
+    "has_logits",
+    "twin_of",
+    "layers_with_own_policy",
+    "new_loss",
 }
+"""A short, healthy fit does not reach these."""
 PRIVATE_NAMES = [
     (module, name)
     for module in (tf_private, keras_private)
     for name, value in vars(module).items()
     if name[0] != "_" and getattr(value, "__module__", None) == module.__name__
     if callable(value) and not inspect.isclass(value)
-    if name not in NEVER_RAISING | FOR_SCAN_AND_RETRY
+    if name not in NEVER_RAISING | FOR_EXPERIMENTS
 ]
 
 

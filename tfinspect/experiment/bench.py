@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tfinspect import guard
 from tfinspect.execute import batch, missing, symptoms
 from tfinspect.execute.compiled.step import Compiled
 from tfinspect.execute.executable import Executable, Tapped
@@ -199,9 +200,16 @@ class Result:
         first = min(fault.dump for fault in self._bench.trace.faults)
         return bool(self.trace.notes) and len(self.trace.dumps) <= first
 
-    @property
+    @cached_property
     def _reruns(self) -> bool:
-        return not self.setup.changes_ops and self._bench.shows_its_faults_in_a_rerun
+        """Whether the compiled step can answer. If it finds no memory, the skim takes its place."""
+        if self.setup.changes_ops or not self._bench.shows_its_faults_in_a_rerun:
+            return False
+        try:
+            return self.outcome is not None
+        except tf.errors.OpError:
+            guard.logger.info("A step could not be rerun on the bench.", exc_info=True)
+            return False
 
     @cached_property
     def _skim(self) -> Skim:

@@ -147,7 +147,7 @@ class _Slot(NamedTuple):
 
     weight: str
     kind: str
-    """The rest of its path, such as `adam_momentum`."""
+    """The last words of the rest of its path, such as `adam_momentum`. Any before are scopes."""
 
 
 def _by_owner(shapes: Shapes) -> tuple[dict[str, list[str]], dict[str, _Slot]]:
@@ -162,7 +162,8 @@ def _by_owner(shapes: Shapes) -> tuple[dict[str, list[str]], dict[str, _Slot]]:
         if (weight := next(inside, None)) is None:
             layers[(name.rpartition("/")[0] or name) + namesake].append(path)
         else:
-            slots[path] = _Slot(weight, re.sub(r"_\d+", "", flat[path].replace(flat[weight], "_")))
+            rest = re.sub(r"_\d+", "", flat[path].replace(flat[weight], "_")).strip("_")
+            slots[path] = _Slot(weight, "_".join(rest.split("_")[-2:]))
     return layers, slots
 
 
