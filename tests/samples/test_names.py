@@ -187,7 +187,7 @@ def test_a_sparse_row_is_known_by_its_own_values():
     with tfinspect.capture() as run:
         model.fit(scipy.sparse.csr_matrix(x), np.ones(16), batch_size=4, verbose=0)
     assert run.origin.samples == (11,)
-    rows = readback.Rows({"x": tf.sparse.from_dense(x), "y": tf.ones(16)})
+    rows = readback.WantedRows({"x": tf.sparse.from_dense(x), "y": tf.ones(16)})
     assert rows.find(rows.row(11)) == [11]
 
 

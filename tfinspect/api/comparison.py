@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfinspect.comparing.gradients import compare_gradients
 from tfinspect.comparing.reference import non_finite_in
-from tfinspect.comparing.search import Search
+from tfinspect.comparing.search import LayerSearch
 from tfinspect.comparing.side import Side
 from tfinspect.graph.own_random import own_random_streams
 from tfinspect.monitor.recording import Recording
@@ -31,7 +31,7 @@ def run_comparison(model: Any, other: Any, x: Any, y: Any, options: Options) -> 
     if y is not None and not getattr(model, "loss", None):
         raise ValueError(f'To compare with `y`, compile "{model.name}" with a loss.')
     with own_random_streams(), keras_private.name_counters_kept():
-        search = Search(Side(model), theirs, _as_batch(x, "x"), options.memory)
+        search = LayerSearch(Side(model), theirs, _as_batch(x, "x"), options.memory)
         culprit = search.culprit()
         summary = _summary(search, agree=culprit is None)
         if culprit is not None:
@@ -112,7 +112,7 @@ def _as_batch(data: Any, name: str) -> Any:
     return tensor
 
 
-def _summary(search: Search, agree: bool) -> str:
+def _summary(search: LayerSearch, agree: bool) -> str:
     tolerance, size = search.tolerance, search.difference
     depth = f"{tolerance.depth} layer" if tolerance.depth == 1 else f"{tolerance.depth} layers"
     allowed = f"{tolerance.dtype} through {depth} allows {number(tolerance.total, 2)}"

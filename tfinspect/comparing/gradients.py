@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tfinspect.comparing.cause import paired_weights
 from tfinspect.comparing.reference import arrays_in, difference
-from tfinspect.comparing.search import Search
+from tfinspect.comparing.search import LayerSearch
 from tfinspect.comparing.side import Arguments, LayerCall, Side, tensors_in
 from tfinspect.private import keras_private
 from tfinspect.record import Array, as_real, layer_name
@@ -29,7 +29,7 @@ class _Backward(NamedTuple):
     """By the variable's id."""
 
 
-def compare_gradients(search: Search, y: Any) -> tuple[Culprit | None, str]:
+def compare_gradients(search: LayerSearch, y: Any) -> tuple[Culprit | None, str]:
     """What makes the loss or the gradients differ, and otherwise a sentence on how they agree."""
     assert search.other is not None
     model, other, tolerance = search.side.model, search.other.model, search.tolerance
@@ -71,7 +71,7 @@ def compare_gradients(search: Search, y: Any) -> tuple[Culprit | None, str]:
     return None, f"{agreed}; {number(allowed)} is allowed."
 
 
-def _is_shared(call: LayerCall, search: Search) -> bool:
+def _is_shared(call: LayerCall, search: LayerSearch) -> bool:
     """Whether an earlier call of the layer adds to its weights' gradient, and is still to come."""
     return call.key != call.path and call.path in search.links
 
@@ -121,7 +121,9 @@ def _flat(arrays: Sequence[Array]) -> Array:
     return np.concatenate([as_real(array).ravel() for array in arrays], dtype=np.float64)
 
 
-def _of_loss(search: Search, y: Any, ours: _Backward, theirs: _Backward, allowed: float) -> Culprit:
+def _of_loss(
+    search: LayerSearch, y: Any, ours: _Backward, theirs: _Backward, allowed: float
+) -> Culprit:
     assert search.other is not None
     losses = f"{number(float(ours.loss), 5)} here and {number(float(theirs.loss), 5)}"
     message = f"The outputs agree, but the loss is {losses} on the other side."
@@ -155,7 +157,7 @@ def _described(setting: Any) -> dict[str, Any]:
     return {key: float(f"{v:.6g}") if isinstance(v, float) else v for key, v in entries}
 
 
-def _of_gradient(search: Search, call: LayerCall, what: str, size: float) -> Culprit:
+def _of_gradient(search: LayerSearch, call: LayerCall, what: str, size: float) -> Culprit:
     assert search.other is not None
     message = (
         f"The outputs and the loss agree, and so do the gradients after this layer, but {what} "

@@ -68,7 +68,7 @@ def non_finite_in(arrays: Sequence[Array]) -> bool:
     return any(is_numeric(array) and not np.isfinite(as_real(array)).all() for array in arrays)
 
 
-class Kept:
+class HeldOutput:
     """An array in memory or, beyond the budget, in a temporary file."""
 
     def __init__(self, array: Array, file: IO[bytes] | None = None) -> None:
@@ -92,8 +92,8 @@ class Recorded:
     """One call of a layer on the other side."""
 
     call: LayerCall
-    outputs: Sequence[Kept]
-    inputs: Sequence[Kept] = ()
+    outputs: Sequence[HeldOutput]
+    inputs: Sequence[HeldOutput] = ()
     """Empty for arrays from elsewhere."""
     masks: Sequence[Any] | None = None
     """Keras's mask on each output, or `None` if they are not known."""
@@ -140,7 +140,7 @@ class Reference:
     def __init__(self, memory: int) -> None:
         self.calls: dict[str, Recorded] = {}
         self._room = memory
-        self._kept: dict[int, tuple[Any, Kept]] = {}
+        self._kept: dict[int, tuple[Any, HeldOutput]] = {}
 
     def record(self, side: Side, x: Any) -> None:
         """Run a side. Its last call is the whole model's."""
@@ -190,7 +190,7 @@ class Reference:
         def choose(call: LayerCall, arguments: Arguments, output: Any) -> Any:
             if call.key in choices:
                 pairs = zip(arrays_in(output), choices[call.key], strict=True)
-                kept = [Kept(_nearest(own, layouts)) for own, layouts in pairs]
+                kept = [HeldOutput(_nearest(own, layouts)) for own, layouts in pairs]
                 self.calls[call.key] = Recorded(replace(call, layer=None), kept)
             return output
 
@@ -204,14 +204,14 @@ class Reference:
         self.calls[call.key] = Recorded(call, *kept, masks)
         return output
 
-    def _keep(self, tensor: Any) -> Kept:
+    def _keep(self, tensor: Any) -> HeldOutput:
         """One layer's output is the next one's input, and is kept once."""
         known = self._kept.get(id(tensor))
         if known is None or known[0]() is not tensor:
             (array,) = arrays_in(tensor)
             fits = array.nbytes <= self._room or array.dtype.hasobject
             self._room -= array.nbytes if fits else 0
-            known = weakref.ref(tensor), Kept(array, None if fits else self._file)
+            known = weakref.ref(tensor), HeldOutput(array, None if fits else self._file)
             self._kept[id(tensor)] = known
         return known[1]
 

@@ -52,7 +52,7 @@ class Tolerance(NamedTuple):
         return max(0.01, self.total, min(3 * self.total, 0.3))
 
 
-class Search:
+class LayerSearch:
     """A model held against the other side's recorded layers, on one batch."""
 
     def __init__(self, side: Side, other: Side | Mapping[Any, Any], x: Any, memory: int) -> None:

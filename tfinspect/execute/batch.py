@@ -12,7 +12,7 @@ from tfinspect import guard
 from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Tensor
 from tfinspect.replay.step import Feed
-from tfinspect.replay.value import Rows
+from tfinspect.replay.value import RowLayout
 
 KERAS_PARTS = ("x", "y", "sample_weight")
 
@@ -82,7 +82,7 @@ def feeds(parts: dict[str, Any], inputs: Sequence[Tensor]) -> dict[int, Feed]:
             name = leaf.name if len(pieces) == 1 else f"{leaf.name}/replica_{replica}"
             has_rows = len(pieces) == len(sizes) and 0 < _rows(piece) == sizes[replica]
             dense = isinstance(piece, tf.Tensor)
-            rows = Rows(0 if dense else None, _rows(piece), sum(sizes[:replica]))
+            rows = RowLayout(0 if dense else None, _rows(piece), sum(sizes[:replica]))
             for part, tensor in enumerate(tf.nest.flatten(piece, expand_composites=True)):
                 described.setdefault(
                     id(tensor),

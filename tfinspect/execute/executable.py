@@ -46,7 +46,7 @@ class Executable:
     reruns_exactly = False
     """Whether `rerun` gives what the real step gave, once its draws are known."""
 
-    def __init__(self, uses: Mapping[int, Use], tables: Mapping[int, kernels.Table]) -> None:
+    def __init__(self, uses: Mapping[int, Use], tables: Mapping[int, kernels.LookupTable]) -> None:
         """Both go by position among the inputs."""
         self.uses, self._tables = uses, tables
         self._devices: Mapping[int, str] = {}
@@ -118,9 +118,9 @@ def uses_of(
     return uses
 
 
-def tables_of(program: Program, inputs: Sequence[Tensor]) -> dict[int, kernels.Table]:
+def tables_of(program: Program, inputs: Sequence[Tensor]) -> dict[int, kernels.LookupTable]:
     return {
-        position: kernels.Table(inputs[position], *use.table)
+        position: kernels.LookupTable(inputs[position], *use.table)
         for position, use in program.uses.items()
         if use.table and inputs[position].dtype == tf.resource
     }

@@ -22,7 +22,7 @@ from tfinspect.replay import kernels
 from tfinspect.replay.interpreter import Interpreter
 from tfinspect.replay.recorder import Recorder
 from tfinspect.replay.step import Feed, InterpreterClass, Named
-from tfinspect.replay.value import Rows
+from tfinspect.replay.value import RowLayout
 
 RECORD = "record"
 """What goes into the first map is called so, and its parts `record/x`, `record/y` and the like."""
@@ -66,7 +66,8 @@ class Maps(Executable):
             )
         size = batch.row_count({RECORD: element}) if is_batch else None
         rows = [
-            Rows(0, size) if size and leaf.value.shape[:1] == [size] else None for leaf in leaves
+            RowLayout(0, size) if size and leaf.value.shape[:1] == [size] else None
+            for leaf in leaves
         ]
         feeds = {at: Feed(leaf.name, rows[at], at) for at, leaf in enumerate(leaves)}
         inputs = (*tf_private.to_flat(spec, element), *self._captured)

@@ -17,7 +17,7 @@ from tfinspect.replay import kernels
 from tfinspect.replay.interpreter import Interpreter
 from tfinspect.replay.observer import Frame, Observer
 from tfinspect.replay.recorder import Recorder
-from tfinspect.replay.value import Rows, Slot, Value
+from tfinspect.replay.value import RowLayout, Slot, Value
 
 _FINITE = Summary(0)
 
@@ -133,7 +133,7 @@ class _Altering(Observer):
         super().__init__(program, recorder)
         self._setup = setup
 
-    def batch(self, name: str, tensor: Tensor, layout: Rows | None, leaf: int | None) -> Value:
+    def batch(self, name: str, tensor: Tensor, layout: RowLayout | None, leaf: int | None) -> Value:
         return super().batch(name, self._changed(name, 0, tensor), layout, leaf)
 
     def outputs(
@@ -164,7 +164,7 @@ class _Skimming(_Altering):
         assert isinstance(recorder, Skim)
         self._skim = recorder
 
-    def batch(self, name: str, tensor: Tensor, layout: Rows | None, leaf: int | None) -> Value:
+    def batch(self, name: str, tensor: Tensor, layout: RowLayout | None, leaf: int | None) -> Value:
         return Value(None) if tensor is None else self._value(name, 0, None, tensor)
 
     def outputs(

@@ -13,7 +13,7 @@ from tfinspect.graph.variants import Tap
 from tfinspect.private import tf_private
 
 
-class Output(NamedTuple):
+class LayerOutput(NamedTuple):
     """A tensor that leaves a layer."""
 
     tap: Tap
@@ -33,7 +33,7 @@ class Gradient(NamedTuple):
 class LayerTaps:
     """Where one layer's tensors are. Those of its sublayers' weights are among them."""
 
-    outputs: list[Output] = field(default_factory=list)
+    outputs: list[LayerOutput] = field(default_factory=list)
     weights: set[int] = field(default_factory=set)
     """Positions among the step's inputs."""
     gradients: dict[int, list[Gradient]] = field(default_factory=lambda: defaultdict(list))
@@ -96,7 +96,7 @@ class _Function:
             self._owners[key] = [path for path in paths if path in self._program.layers]
         return self._owners[key]
 
-    def outputs(self, place: Place, layer: str) -> Iterator[Output]:
+    def outputs(self, place: Place, layer: str) -> Iterator[LayerOutput]:
         """The op's results that leave the layer, other than for the backward pass."""
         op = place.op
         for slot, ref in enumerate(op.outputs):
@@ -107,7 +107,7 @@ class _Function:
             if ref in self._body.returns or any(layer not in self.owners(r) for r in readers):
                 activation = self._activations.get(ref)
                 is_own = activation is not None and activation.label.layers == op.label.layers
-                yield Output(Tap(place.path, ref), activation if is_own else None)
+                yield LayerOutput(Tap(place.path, ref), activation if is_own else None)
 
     def gradients(self) -> Iterator[tuple[Place, Gradient]]:
         """The tensors that the backward pass hands on, each with an op of its weight's layer."""

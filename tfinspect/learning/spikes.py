@@ -24,7 +24,7 @@ _RUNS_MOST = 96
 _SEARCH_SECONDS = 5.0
 
 
-class Blame(NamedTuple):
+class SpikeCause(NamedTuple):
     """The part of a batch that its high loss comes from."""
 
     rows: tuple[int, ...]
@@ -86,7 +86,7 @@ def examined(
     return None if leap.is_mild and concern.cause is None else (moment, concern)
 
 
-def blamed_rows(bench: Bench, healthy: Arrays, limit: float) -> Blame | None:
+def blamed_rows(bench: Bench, healthy: Arrays, limit: float) -> SpikeCause | None:
     """The rows without which the loss is under `limit`. `None` if the batch is not to blame.
 
     `healthy` is an ordinary batch, whose rows stand in for the suspects. The rows are empty if it
@@ -117,8 +117,10 @@ def blamed_rows(bench: Bench, healthy: Arrays, limit: float) -> Blame | None:
             pending += [half for half in halves if not loss_with(half) < limit]
     loss = loss_with([row for row in range(count) if row not in found])
     if pending or not found or not loss < limit:
-        return Blame((), without_any)
-    return Blame(tuple(sorted(found)), loss, _blamed_cell(bench, own, usual, sorted(found), limit))
+        return SpikeCause((), without_any)
+    return SpikeCause(
+        tuple(sorted(found)), loss, _blamed_cell(bench, own, usual, sorted(found), limit)
+    )
 
 
 def _blamed_cell(
@@ -142,7 +144,7 @@ def _blamed_cell(
 
 
 def _of_batch(
-    concern: Concern, blame: Blame, bench: Bench, moment: Moment, data: Data | None
+    concern: Concern, blame: SpikeCause, bench: Bench, moment: Moment, data: Data | None
 ) -> Concern:
     if not blame.rows:
         return replace(

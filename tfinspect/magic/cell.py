@@ -10,7 +10,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Compiled:
+class CompiledCell:
     """A magic's code. Its last expression is kept apart, since that gives the cell's value."""
 
     statements: CodeType
@@ -28,7 +28,7 @@ class Compiled:
         return None if self.silenced else value
 
 
-def compile_code(shell: Any, code: str, *, below_magic: bool) -> Compiled:
+def compile_code(shell: Any, code: str, *, below_magic: bool) -> CompiledCell:
     """Compile a cell's body, if `below_magic`, or a statement on the magic's own line."""
     __tracebackhide__ = True
     cell, line = _caller(shell)
@@ -41,7 +41,7 @@ def compile_code(shell: Any, code: str, *, below_magic: bool) -> Compiled:
     silenced = _ends_in_semicolon(tree, source)
     tree = shell.transform_ast(tree)
     last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-    return Compiled(
+    return CompiledCell(
         shell.compile(tree, file, "exec"),
         last and shell.compile(ast.Expression(last.value), file, "eval"),
         silenced,

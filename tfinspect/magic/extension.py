@@ -18,7 +18,7 @@ from IPython.core.magic import (
 
 from tfinspect import history, inspector, stack
 from tfinspect.magic.arguments import Arguments, parse
-from tfinspect.magic.cell import Compiled, compile_code, keep_cell_numbers
+from tfinspect.magic.cell import CompiledCell, compile_code, keep_cell_numbers
 from tfinspect.magic.runs import CellRuns
 from tfinspect.options import Options
 from tfinspect.run import Run
@@ -132,7 +132,7 @@ class TfinspectMagics(Magics):
         undo.callback(standing.stop)
         print("tfinspect is watching every Keras call in this kernel, until %tfinspect --off.")
 
-    def _watch(self, code: Compiled, options: Options, local_ns: Any) -> Any:
+    def _watch(self, code: CompiledCell, options: Options, local_ns: Any) -> Any:
         """Run the code in a session of its own, and show its runs even if it raises."""
         __tracebackhide__ = True
         watching, runs = ExitStack(), CellRuns()

@@ -15,7 +15,7 @@ from tfinspect.private import tf_private
 from tfinspect.record import Array, Birth, Phase, as_real
 from tfinspect.record.ops import facts_of
 from tfinspect.replay import lineage
-from tfinspect.replay.lineage import Output
+from tfinspect.replay.lineage import OpOutput
 from tfinspect.replay.value import Decision, Value
 
 
@@ -27,7 +27,7 @@ def decides(op: Op) -> bool:
     return op.facts.decision is not None
 
 
-def marks(output: Output, births: Sequence[Birth], phase: Phase) -> dict[Decision, Array]:
+def marks(output: OpOutput, births: Sequence[Birth], phase: Phase) -> dict[Decision, Array]:
     """The elements of an output that a NaN decided, here or in an earlier op."""
     found: dict[Decision, Array] = {}
     for decision, hit in (*_made(output, births, phase), *_handed_on(output)):
@@ -44,7 +44,7 @@ def everywhere(value: Value, selector: Value) -> dict[Decision, Array]:
     return value.decided | dict.fromkeys(selector.decided, np.broadcast_to(True, value.shape))
 
 
-def used_as_masks(output: Output) -> Iterator[Decision]:
+def used_as_masks(output: OpOutput) -> Iterator[Decision]:
     """The comparisons by which this op drops the very NaN that they met.
 
     In `where(depth > 0, depth, 0)` the comparison is the user's test for a missing value.
@@ -58,7 +58,7 @@ def used_as_masks(output: Output) -> Iterator[Decision]:
                 yield decision
 
 
-def times_zero(output: Output, births: Sequence[Birth]) -> frozenset[int]:
+def times_zero(output: OpOutput, births: Sequence[Birth]) -> frozenset[int]:
     """The births of an output's NaNs that got here only through a product with 0.
 
     The product is still NaN. But had a kernel made a number of the NaN, that would be gone now.
@@ -76,7 +76,7 @@ def times_zero(output: Output, births: Sequence[Birth]) -> frozenset[int]:
 
 
 def _made(
-    output: Output, births: Sequence[Birth], phase: Phase
+    output: OpOutput, births: Sequence[Birth], phase: Phase
 ) -> Iterator[tuple[Decision, Array]]:
     """The decisions that this op makes, each with the elements that it decides."""
     always = decides(output.op)
@@ -92,7 +92,7 @@ def _made(
             yield Decision(birth, operand.serials[0], output.op.type), hit
 
 
-def _may_swallow(output: Output) -> bool:
+def _may_swallow(output: OpOutput) -> bool:
     """Whether a finite element of this output may have been made out of a NaN."""
     facts, inputs = output.op.facts, output.inputs
     if facts.tests_for_nan or (facts.passes == "test" and _are_same(inputs)):  # As in x != x.
@@ -106,13 +106,13 @@ def _are_same(inputs: Sequence[Value]) -> bool:
     return len(inputs) == 2 and first.summary is last.summary and first.shape == last.shape
 
 
-def _handed_on(output: Output) -> Iterator[tuple[Decision, Array]]:
+def _handed_on(output: OpOutput) -> Iterator[tuple[Decision, Array]]:
     for position, value in enumerate(output.inputs):
         for decision, mask in value.decided.items():
             yield decision, lineage.reach(output, position, mask) & _counts(output, position)
 
 
-def _counts(output: Output, position: int) -> Array:
+def _counts(output: OpOutput, position: int) -> Array:
     """Where an input has any effect. Unlike a NaN, a finite value is dropped by a mask of 0."""
     if output.op.facts.zero_masks:
         other = output.inputs[1 - position]

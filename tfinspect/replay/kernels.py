@@ -93,7 +93,7 @@ def constant(op: Op) -> Tensor:
     return tf.constant(tf.make_ndarray(op.attrs["value"]), op.attrs["dtype"])
 
 
-class Table:
+class LookupTable:
     """One of the user's lookup tables. All that can be done with it is to take a copy."""
 
     def __init__(self, handle: Tensor, key_dtype: int, value_dtype: int) -> None:

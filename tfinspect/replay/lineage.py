@@ -26,7 +26,7 @@ _EVERYWHERE = np.ones((), bool)
 
 
 @dataclass(slots=True)
-class Output:
+class OpOutput:
     """One output of an op, with the inputs that it was computed from."""
 
     op: Op
@@ -42,7 +42,7 @@ class Output:
         return self.op.facts.flow
 
 
-def trace_back(output: Output, births: list[Birth], source: Any) -> Taint:
+def trace_back(output: OpOutput, births: list[Birth], source: Any) -> Taint:
     """The birth of each non-finite element of an output. New births are added to `births`.
 
     `source` says what kind of birth a new one is, if the op did not compute it.
@@ -56,7 +56,7 @@ def trace_back(output: Output, births: list[Birth], source: Any) -> Taint:
     return taint
 
 
-def _of_kind(output: Output, nan: bool, whole: bool, births: list[Birth], source: Any) -> Taint:
+def _of_kind(output: OpOutput, nan: bool, whole: bool, births: list[Birth], source: Any) -> Taint:
     """`trace_back` for the NaNs, or for the infinities. `whole` says that all elements are such."""
     carriers = _carriers(output, nan, births)
     distinct = {birth for _, birth in carriers}
@@ -93,7 +93,7 @@ def worth_keeping(numbers: Iterable[int], births: Sequence[Birth]) -> list[int]:
 
 
 def _birth(
-    output: Output, born: Array, nan: bool, births: list[Birth], constants: list[int], source: Any
+    output: OpOutput, born: Array, nan: bool, births: list[Birth], constants: list[int], source: Any
 ) -> Birth:
     """The birth of the masked elements, which no input handed on as they are."""
     parents: set[int] = set()
@@ -116,7 +116,7 @@ def _birth(
     return located(Birth(output.value.serials[0], 0, source, tuple(sorted(parents))), output, born)
 
 
-def located(birth: Birth, output: Output, born: Array) -> Birth:
+def located(birth: Birth, output: OpOutput, born: Array) -> Birth:
     """The same birth, described by the masked elements of its output."""
     element = tuple(int(i) for i in np.unravel_index(np.argmax(born), born.shape))
     return replace(
@@ -130,7 +130,7 @@ def located(birth: Birth, output: Output, born: Array) -> Birth:
     )
 
 
-def _blamed_cells(output: Output) -> Sequence[Array]:
+def _blamed_cells(output: OpOutput) -> Sequence[Array]:
     """The columns behind an output. Of a division by 0, only the divisor's are to blame."""
     if output.op.facts.passes == "quotient" and len(output.inputs) == 2:
         divisor = output.inputs[1]
@@ -139,7 +139,7 @@ def _blamed_cells(output: Output) -> Sequence[Array]:
     return output.value.cells
 
 
-def _carriers(output: Output, nan: bool, births: list[Birth]) -> list[tuple[int, int]]:
+def _carriers(output: OpOutput, nan: bool, births: list[Birth]) -> list[tuple[int, int]]:
     """Each input's position with each birth of this kind that it holds."""
     return [
         (position, birth)
@@ -173,7 +173,7 @@ def mask_of(value: Value, birth: int | None, nan: bool) -> Array:
     return _kind_mask(tf_private.view(value.tensor), nan)
 
 
-def reach(output: Output, position: int, mask: Array) -> Array:
+def reach(output: OpOutput, position: int, mask: Array) -> Array:
     """The output elements that the masked elements of one input can have affected."""
     flow, inputs, shape = output.flow, output.inputs, output.array.shape
     if mask is _EVERYWHERE or flow == "each":
@@ -203,7 +203,7 @@ def reach(output: Output, position: int, mask: Array) -> Array:
     return np.asarray(np.isin(owners + layout.offset, touched) | (owners < 0)).reshape(spread)
 
 
-def _operands(output: Output, element: tuple[int, ...]) -> tuple[float, ...]:
+def _operands(output: OpOutput, element: tuple[int, ...]) -> tuple[float, ...]:
     """What the op computed an element from. See `Birth.operands`."""
     inputs, flow, shape = output.inputs, output.flow, output.array.shape
     if not inputs or any(value.tensor is None or value.summary is None for value in inputs):

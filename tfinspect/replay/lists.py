@@ -14,7 +14,7 @@ from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Tensor
 from tfinspect.record import Array, Birth
 from tfinspect.replay import lineage, portions, rows
-from tfinspect.replay.value import Rows, Value
+from tfinspect.replay.value import RowLayout, Value
 
 Key = TypeVar("Key")
 Items = Mapping[int, Value]
@@ -52,7 +52,9 @@ def contents(op: Op, inputs: Sequence[Value], slot: int, births: Sequence[Birth]
     return _blanket(inputs)
 
 
-def rows_of(op: Op, inputs: Sequence[Value], outputs: Sequence[Tensor], slot: int) -> Rows | None:
+def rows_of(
+    op: Op, inputs: Sequence[Value], outputs: Sequence[Tensor], slot: int
+) -> RowLayout | None:
     """Where the rows lie in a container: in the entries of a list, or an encoded ragged tensor."""
     if (key := _key_read(op, inputs, slot)) is not None:
         return (inputs[0].items or {}).get(key, Value(None)).rows

@@ -15,7 +15,7 @@ from tfinspect.private.tf_private import Tensor
 from tfinspect.record import IndexFault, Node, Summary, summarise
 from tfinspect.replay import decisions, indices, lineage, lists, portions, rows
 from tfinspect.replay.recorder import Draft, Heap, Recorder
-from tfinspect.replay.value import Decision, Rows, Slot, Value
+from tfinspect.replay.value import Decision, RowLayout, Slot, Value
 
 _PLUMBING = re.compile(r"(^|/)Identity(_\d+)?$")
 
@@ -39,7 +39,7 @@ class Observer:
     def __init__(self, program: Program, recorder: Recorder) -> None:
         self._program, self._recorder = program, recorder
         self._names: dict[Hashable, str] = {}
-        self._rows: list[Rows] = []
+        self._rows: list[RowLayout] = []
         self._heap = Heap()
         self._taken: set[str] = set()
         self._nodes: dict[Hashable, Node] = {}
@@ -69,10 +69,10 @@ class Observer:
             node = self._nodes[key] = replace(node, bookkeeping=hidden, **changed)
         return node
 
-    def batch(self, name: str, tensor: Tensor, layout: Rows | None, leaf: int | None) -> Value:
+    def batch(self, name: str, tensor: Tensor, layout: RowLayout | None, leaf: int | None) -> Value:
         """Record one tensor of the batch. `leaf` is its position in the batch, if it is dense."""
         if tensor is None or tensor.dtype == tf.variant:
-            return Value(tensor, rows=Rows(None, None), data=True)
+            return Value(tensor, rows=RowLayout(None, None), data=True)
         if leaf is not None and layout is not None and layout not in self._rows:
             self._rows.append(layout)
         columns = () if leaf is None else lineage.first_cells(leaf, tf_private.shape_of(tensor))
@@ -111,10 +111,10 @@ class Observer:
             if tensor.dtype == tf.variant:
                 value.items = lists.contents(op, inputs, slot, self._recorder.births)
                 value.rows = (
-                    Rows(None, None) if is_input else lists.rows_of(op, inputs, tensors, slot)
+                    RowLayout(None, None) if is_input else lists.rows_of(op, inputs, tensors, slot)
                 )
             elif is_input:
-                value.rows = Rows(0, shape[0]) if shape else None
+                value.rows = RowLayout(0, shape[0]) if shape else None
                 self._dump(op, self._node(op, frame, True, phase="input"), value, (), slot, frame)
             elif inputs and inputs[0].items is not None:
                 self._take_out(op, frame, lists.taken_out(op, inputs, tensors, slot), value, slot)
@@ -199,7 +199,7 @@ class Observer:
             value.summary = (unchanged and inputs and inputs[0].summary) or summarise(array)
         if inputs and value.data:
             value.cells = lineage.cells_of(op, inputs, slot, value)
-        output = lineage.Output(op, inputs, slot, value, array)
+        output = lineage.OpOutput(op, inputs, slot, value, array)
         if value.summary.non_finite and op.type != "Const":
             if op.type == "ReadVariableOp" and inputs:
                 value.taint = inputs[0].taint

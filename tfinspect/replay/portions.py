@@ -11,11 +11,11 @@ import numpy as np
 
 from tfinspect.record import Array, Birth
 from tfinspect.replay import kernels, lineage, rows
-from tfinspect.replay.lineage import Output
+from tfinspect.replay.lineage import OpOutput
 from tfinspect.replay.value import Born, Portion, Value
 
 
-def carried(output: Output, births: Sequence[Birth]) -> dict[int, Portion]:
+def carried(output: OpOutput, births: Sequence[Birth]) -> dict[int, Portion]:
     """The portion of each birth that an output holds. Its taint and decisions must be known."""
     value = output.value
     if output.array.dtype == bool and not value.decided:
@@ -48,7 +48,7 @@ def narrowed(harmed: Iterable[Value]) -> Iterator[tuple[int, Birth]]:
             yield number, portion.born.narrowed(portion.held)
 
 
-def _new(output: Output, birth: Birth, mask: Array) -> Portion:
+def _new(output: OpOutput, birth: Birth, mask: Array) -> Portion:
     """The portion that an op's output holds of a birth in it: all of it."""
     places = np.flatnonzero(mask)
     # A copy without portions, or the value would keep itself alive.
@@ -74,7 +74,7 @@ def _mask(value: Value, birth: int, births: Sequence[Birth]) -> Array:
     return np.broadcast_to(functools.reduce(np.logical_or, masks), value.shape)
 
 
-def _passed(output: Output, position: int, birth: int, births: Sequence[Birth]) -> Portion | None:
+def _passed(output: OpOutput, position: int, birth: int, births: Sequence[Birth]) -> Portion | None:
     """What an output holds of one input's portion of a birth."""
     read = output.inputs[position]
     portion = read.portions.get(birth)
@@ -110,7 +110,7 @@ def _births_in(value: Value, births: Sequence[Birth]) -> set[int]:
     return own.union(*(births[birth].parents for birth in own))
 
 
-def _labels_after(output: Output, position: int, labels: Array | None) -> Array | None:
+def _labels_after(output: OpOutput, position: int, labels: Array | None) -> Array | None:
     """An input's labels as they lie in the output, if the op keeps elements apart."""
     if labels is None or output.flow not in ("each", "select", "move"):
         return None

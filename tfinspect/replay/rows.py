@@ -1,6 +1,6 @@
 """Follow the rows of the batch through ops, so that a bad element can be put down to a sample.
 
-Each tensor that is computed from the batch gets a `Rows`, which says where its rows lie. This
+Each tensor that is computed from the batch gets a `RowLayout`, which says where its rows lie. This
 module has the rules by which an op's output gets one from its inputs.
 """
 
@@ -16,13 +16,15 @@ from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Tensor
 from tfinspect.record import Array
 from tfinspect.replay import kernels
-from tfinspect.replay.value import Rows, Value
+from tfinspect.replay.value import RowLayout, Value
 
 _REORDERED_MOST = 1 << 22
 _SLICE_MASKS = ("new_axis", "ellipsis", "shrink_axis")
 
 
-def rows_of(op: Op, inputs: Sequence[Value], outputs: Sequence[Tensor], slot: int) -> Rows | None:
+def rows_of(
+    op: Op, inputs: Sequence[Value], outputs: Sequence[Tensor], slot: int
+) -> RowLayout | None:
     """Where the rows lie in one output of an op. `None` if it has none, or that is not known."""
     shape, facts = tf_private.shape_of(outputs[slot]), op.facts
     layouts = [value.rows for value in inputs if value.rows]
@@ -48,7 +50,7 @@ def rows_of(op: Op, inputs: Sequence[Value], outputs: Sequence[Tensor], slot: in
     return _after_unplaced(inputs, shape) if shape else None
 
 
-def of_part(rows: Rows | None, index: int | slice) -> Rows | None:
+def of_part(rows: RowLayout | None, index: int | slice) -> RowLayout | None:
     """Where the rows lie in `tensor[index]`."""
     if rows is None or rows.axis is None:
         return rows
@@ -59,7 +61,9 @@ def of_part(rows: Rows | None, index: int | slice) -> Rows | None:
     return rows.single(int(index // rows.stride if rows.owners is None else rows.owners[index]))
 
 
-def of_joined(pieces: Sequence[tuple[int | slice, Rows | None]], length: int) -> Rows | None:
+def of_joined(
+    pieces: Sequence[tuple[int | slice, RowLayout | None]], length: int
+) -> RowLayout | None:
     """Where the rows lie in a tensor that is put together along its first axis."""
     known = [(index, rows) for index, rows in pieces if rows]
     if not known:
@@ -76,12 +80,14 @@ def of_joined(pieces: Sequence[tuple[int | slice, Rows | None]], length: int) ->
     return _with_owners(first, owners, 0) if owners.max(initial=-1) >= 0 else None
 
 
-def _with_owners(rows: Rows, owners: Array, axis: int) -> Rows:
+def _with_owners(rows: RowLayout, owners: Array, axis: int) -> RowLayout:
     is_single = owners.min() == owners.max() and len(owners) != rows.size
     return rows.single(int(owners[0])) if is_single else rows.owned_by(axis, owners)
 
 
-def _reordered(op: Op, inputs: Sequence[Value], slot: int, shape: tuple[int, ...]) -> Rows | None:
+def _reordered(
+    op: Op, inputs: Sequence[Value], slot: int, shape: tuple[int, ...]
+) -> RowLayout | None:
     """The rows of an op that picks, joins or repeats them, found by running it on their numbers."""
     sizes = [math.prod(shape), *(math.prod(value.shape) for value in inputs)]
     if not sizes[0] or max(sizes) > _REORDERED_MOST:
@@ -103,14 +109,19 @@ def _reordered(op: Op, inputs: Sequence[Value], slot: int, shape: tuple[int, ...
     return None
 
 
-def rows_of_noise(op: Op, shape: tuple[int, ...], batch: Rows | None) -> Rows | None:
+def rows_of_noise(op: Op, shape: tuple[int, ...], batch: RowLayout | None) -> RowLayout | None:
     """Random numbers are taken to be drawn for the batch if they have its length."""
     return batch if op.facts.random and batch and shape[:1] == (batch.size,) else None
 
 
 def _moved(
-    op: Op, inputs: Sequence[Value], position: int, rows: Rows, axis: int, shape: tuple[int, ...]
-) -> Rows | None:
+    op: Op,
+    inputs: Sequence[Value],
+    position: int,
+    rows: RowLayout,
+    axis: int,
+    shape: tuple[int, ...],
+) -> RowLayout | None:
     """Where the batch axis of one input ends up in an output of this shape."""
     before, flow, rule = inputs[position].shape, op.facts.flow, op.facts.axes
     length = before[axis]
@@ -205,7 +216,7 @@ def _sliced_axes(op: Op, entries: int, rank: int) -> dict[int, int]:
     return kept
 
 
-def _reshaped(rows: Rows, outer: int, shape: tuple[int, ...]) -> Rows | None:
+def _reshaped(rows: RowLayout, outer: int, shape: tuple[int, ...]) -> RowLayout | None:
     """The rows after a reshape. `outer` is the product of the lengths before the batch axis."""
     count = rows.size if rows.owners is None else len(rows.owners)
     if not count:
@@ -225,7 +236,7 @@ def reduced_axes(inputs: Sequence[Value]) -> tuple[int, ...]:
     return tuple({int(axis) % rank for axis in tf_private.view(inputs[1].tensor).flat})
 
 
-def numbers(rows: Rows | None, shape: tuple[int, ...]) -> Array | None:
+def numbers(rows: RowLayout | None, shape: tuple[int, ...]) -> Array | None:
     """For each element of a tensor, its row in the whole batch, or -1."""
     if rows is not None and rows.only is not None and rows.only >= 0:
         return np.broadcast_to(rows.only + rows.offset, shape)
@@ -236,7 +247,7 @@ def numbers(rows: Rows | None, shape: tuple[int, ...]) -> Array | None:
     return np.broadcast_to(np.where(owners < 0, -1, owners + rows.offset).reshape(spread), shape)
 
 
-def batch_rows(mask: Array, rows: Rows | None) -> tuple[int, ...] | None:
+def batch_rows(mask: Array, rows: RowLayout | None) -> tuple[int, ...] | None:
     """The rows that a mask touches. `None` if it touches anything that belongs to no one row."""
     if rows is not None and rows.only is not None:
         return None if rows.only < 0 else (rows.only + rows.offset,) * bool(mask.any())
@@ -250,7 +261,7 @@ def batch_rows(mask: Array, rows: Rows | None) -> tuple[int, ...] | None:
 # Where rows differ in length: ragged and sparse tensors, and text.
 
 
-def of_parts(parts: Sequence[Tensor], rows: Rows) -> list[Rows]:
+def of_parts(parts: Sequence[Tensor], rows: RowLayout) -> list[RowLayout]:
     """The rows in each part of a ragged or sparse tensor, whose first axis has `rows`."""
     shapes = [tf_private.shape_of(part) for part in parts]
     owners = np.arange(rows.size or 0) if rows.axis != 0 else rows.owners_along()
@@ -290,7 +301,7 @@ def _ragged_owners(
 
 def _of_uneven(
     op: Op, inputs: Sequence[Value], outputs: Sequence[Tensor], slot: int
-) -> Rows | None:
+) -> RowLayout | None:
     """`rows_of` for an op that takes such tensors apart or puts them together."""
     shape = tf_private.shape_of(outputs[slot])
     known = [value.rows for value in inputs if value.rows and value.rows.only is None]
@@ -312,7 +323,7 @@ def _of_uneven(
     return next((rows for rows in found if rows.axis is not None), known[0].unplaced)
 
 
-def _after_unplaced(inputs: Sequence[Value], shape: tuple[int, ...]) -> Rows | None:
+def _after_unplaced(inputs: Sequence[Value], shape: tuple[int, ...]) -> RowLayout | None:
     """A tensor made from row splits and the like has the rows once it has the batch's length."""
     for value in inputs:
         if (rows := value.rows) and rows.axis is None and rows.only is None:
@@ -320,12 +331,12 @@ def _after_unplaced(inputs: Sequence[Value], shape: tuple[int, ...]) -> Rows | N
     return None
 
 
-def _placed(rows: Rows, shape: tuple[int, ...]) -> Rows | None:
+def _placed(rows: RowLayout, shape: tuple[int, ...]) -> RowLayout | None:
     """The rows along the first axis, if that has the batch's length."""
-    return Rows(0, shape[0], rows.offset) if rows.size in (None, shape[0]) else None
+    return RowLayout(0, shape[0], rows.offset) if rows.size in (None, shape[0]) else None
 
 
-def _of_segments(op: Op, ids: Value, count: int) -> Rows | None:
+def _of_segments(op: Op, ids: Value, count: int) -> RowLayout | None:
     """The rows of a reduction over segments, if each segment lies within one row."""
     rows = ids.rows
     assert rows is not None

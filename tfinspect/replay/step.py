@@ -16,10 +16,10 @@ from tfinspect.record import Harm, Role
 from tfinspect.record.ops import facts_of
 from tfinspect.replay import portions, rows
 from tfinspect.replay.interpreter import Interpreter, StopReplayError
-from tfinspect.replay.kernels import Table
+from tfinspect.replay.kernels import LookupTable
 from tfinspect.replay.observer import Frame
 from tfinspect.replay.recorder import Recorder
-from tfinspect.replay.value import Rows, Slot, Value
+from tfinspect.replay.value import RowLayout, Slot, Value
 
 
 class Named(NamedTuple):
@@ -33,14 +33,14 @@ class Feed(NamedTuple):
     """Describes an input of the step that is a tensor of the batch."""
 
     name: str
-    rows: Rows | None
+    rows: RowLayout | None
     leaf: int | None
     """Its place in the flattened batch, if it is dense."""
 
 
 InterpreterClass = Callable[[Program, dict[Hashable, Tensor], Recorder], Interpreter]
 """`Interpreter`, or a subclass that makes an experiment's changes."""
-Argument = Tensor | Slot | Table | None
+Argument = Tensor | Slot | LookupTable | None
 """One input of a step: a value, a variable's value, a lookup table, or another resource."""
 
 
@@ -64,7 +64,7 @@ def replay(
                 replace(argument, tensor=cleared(argument.tensor)) if is_metric else argument
             )
             return Value(None, slot=slots[-1])
-        if isinstance(argument, Table):
+        if isinstance(argument, LookupTable):
             return Value(argument.copy())
         if argument is not None and argument.dtype == tf.resource:
             raise TypeError("A replay takes values only, never a handle.")
@@ -110,7 +110,9 @@ def replay(
     return harms
 
 
-def _layouts(feeds: Mapping[int, Feed], arguments: Sequence[Argument]) -> dict[int, Rows | None]:
+def _layouts(
+    feeds: Mapping[int, Feed], arguments: Sequence[Argument]
+) -> dict[int, RowLayout | None]:
     """Where the rows lie in each feed. A ragged or sparse tensor's parts tell that together."""
     layouts = {position: feed.rows for position, feed in feeds.items()}
     parts = defaultdict(list)

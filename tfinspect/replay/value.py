@@ -22,7 +22,7 @@ class Decision(NamedTuple):
     op_type: str
 
 
-class Rows(NamedTuple):
+class RowLayout(NamedTuple):
     """Where the rows of the batch lie in a tensor."""
 
     axis: int | None
@@ -40,9 +40,9 @@ class Rows(NamedTuple):
     """The row that the whole tensor belongs to, as inside `map_fn`. -1 once several are mixed."""
 
     @property
-    def unplaced(self) -> "Rows":
+    def unplaced(self) -> "RowLayout":
         """The same batch in a tensor where its rows have no axis."""
-        return Rows(None, self.size, self.offset)
+        return RowLayout(None, self.size, self.offset)
 
     def owners_along(self) -> Array:
         """The row of each entry along the batch axis."""
@@ -50,15 +50,15 @@ class Rows(NamedTuple):
             return self.owners
         return np.repeat(np.arange(self.size or 0), self.stride)
 
-    def owned_by(self, axis: int, owners: Array) -> "Rows":
+    def owned_by(self, axis: int, owners: Array) -> "RowLayout":
         """The same batch in a tensor whose entries along `axis` belong to `owners`."""
         in_order = (owners == np.arange(len(owners))) | (owners < 0)
         is_plain = len(owners) == self.size and in_order.all()
-        return Rows(axis, self.size, self.offset, owners=None if is_plain else owners)
+        return RowLayout(axis, self.size, self.offset, owners=None if is_plain else owners)
 
-    def single(self, row: int) -> "Rows":
+    def single(self, row: int) -> "RowLayout":
         """The same batch in a tensor that belongs to one row."""
-        return Rows(None, self.size, self.offset, only=row)
+        return RowLayout(None, self.size, self.offset, only=row)
 
 
 class Born(NamedTuple):
@@ -96,7 +96,7 @@ class Value:
     summary: Summary | None = None
     shape: tuple[int, ...] = ()
     taint: Taint = field(default_factory=dict)
-    rows: Rows | None = None
+    rows: RowLayout | None = None
     cells: tuple[Array, ...] = ()
     """For values computed straight from the batch, which batch cell each element came from."""
     data: bool = False

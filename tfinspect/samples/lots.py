@@ -24,7 +24,7 @@ class Name(NamedTuple):
     """A sentence on why the row could not be followed back to one record."""
 
 
-class Feed(NamedTuple):
+class MapInput(NamedTuple):
     """Some maps of a pipeline and what went into them, from which they can be replayed."""
 
     maps: MapFunctions
@@ -42,7 +42,7 @@ class Lot(NamedTuple):
     """Gives the name of the sample in a row."""
     given: Callable[[], Data | None] = lambda: None
     """Gives the same rows as the user holds them, which may tell more, as a frame's header does."""
-    feeds: Callable[[int], list[Feed]] = lambda row: []
+    feeds: Callable[[int], list[MapInput]] = lambda row: []
     """Gives the maps that a row has been through, in order."""
     is_complete: bool = True
     """Whether those are all the maps that can have made a NaN."""

@@ -12,7 +12,7 @@ from tfinspect.record.ops import facts_of
 from tfinspect.replay.recorder import Recorder
 from tfinspect.samples import maps
 from tfinspect.samples.grid import Grid
-from tfinspect.samples.lots import Feed
+from tfinspect.samples.lots import MapInput
 
 _DRAWS_MOST = 24
 _VALUES_MOST = 64 << 20
@@ -60,7 +60,7 @@ class Origins:
         self._parsed: dict[Hashable, Maps] = {}
 
     def of(
-        self, feeds: Sequence[Feed], is_complete: bool, arrived: Array
+        self, feeds: Sequence[MapInput], is_complete: bool, arrived: Array
     ) -> Origin | Unknown | None:
         """`arrived` is the row as the step got it. `None` says that the value was in the record.
 
@@ -84,7 +84,7 @@ class Origins:
                 wanted = found.born_in
         return None if is_complete else _UNSEEN
 
-    def _replay(self, feed: Feed, wanted: Array, is_random: bool) -> Origin | None:
+    def _replay(self, feed: MapInput, wanted: Array, is_random: bool) -> Origin | None:
         """If the maps give the wanted value, where it is born. That may be in their argument."""
         functions, is_batch = feed.maps
         if functions not in self._parsed:
@@ -127,14 +127,14 @@ def _operand_at_fault(birth: Birth, op_type: str) -> float | None:
     return birth.operands[0] if len(birth.operands) == 1 else None
 
 
-def _with_row_in_front(feed: Feed) -> Feed:
+def _with_row_in_front(feed: MapInput) -> MapInput:
     """A birth tells of its first element, so the row that is asked about changes places with 0."""
     if not feed.row:
         return feed
     grid = Grid.of(feed.element, batch.row_count({"element": feed.element}))
     if feed.row >= grid.size:
         return feed
-    return Feed(feed.maps, grid.with_rows(grid, [feed.row, 0], at=[0, feed.row]).data, 0)
+    return MapInput(feed.maps, grid.with_rows(grid, [feed.row, 0], at=[0, feed.row]).data, 0)
 
 
 def _is_alike(made: Array | None, wanted: Array, is_random: bool) -> bool:

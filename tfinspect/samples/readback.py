@@ -21,7 +21,7 @@ Row = dict[Hashable, Array]
 _FIRST_LOOK_CELLS = 16
 
 
-class Rows:
+class WantedRows:
     """The tensors of a batch as arrays, from which single rows can be taken or searched for."""
 
     def __init__(self, parts: dict[str, Any]) -> None:
@@ -99,10 +99,10 @@ def maps_give(chain: MapFunctions, alone: Any, row: Row) -> bool:
         parts = as_parts(chain.apply(alone))
     except tf.errors.OpError:
         return False
-    if not (made := Rows(parts)).size:
+    if not (made := WantedRows(parts)).size:
         return False
     again, random = made.row(0), random_paths(parts, chain.random_results)
-    is_bad_record = not _is_finite(*Rows(as_parts(alone)).row(0).values())
+    is_bad_record = not _is_finite(*WantedRows(as_parts(alone)).row(0).values())
     is_bad_row = not _is_finite(*row.values())
     if is_same_row(again, row):
         # Copies of a sound record can give NaN too: their spread over the batch is 0.
@@ -115,7 +115,7 @@ def maps_give(chain: MapFunctions, alone: Any, row: Row) -> bool:
 
 
 def as_parts(element: Any) -> dict[str, Any]:
-    """Any element of a pipeline in the form that `Rows` takes."""
+    """Any element of a pipeline in the form that `WantedRows` takes."""
     return {"element": element}
 
 

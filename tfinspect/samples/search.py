@@ -50,7 +50,7 @@ class Search:
     ) -> None:
         """`parts` is the batch. `first_row` is how many rows the call took before it, if known."""
         self._data, self._parts, self._first_row, self._seconds = data, parts, first_row, seconds
-        self._rows = readback.Rows(parts)
+        self._rows = readback.WantedRows(parts)
         self._stage = Stage(x) if isinstance(x := data.parts["x"], tf.data.Dataset) else None
         self._found: dict[int, tuple[Lot, int]] = {}
         self._failure: str | None = None
@@ -136,7 +136,7 @@ class Search:
             missing = [row for row in missing if 0 <= row + shift < lot.size]
         if not missing:
             return
-        given = readback.Rows(batch.keras_parts(lot.data))
+        given = readback.WantedRows(batch.keras_parts(lot.data))
         for row in missing:
             wanted = self._rows.row(row)
             if shift is None:

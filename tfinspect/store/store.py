@@ -36,7 +36,7 @@ class OpenCall(Protocol):
     def resume(self) -> None: ...
 
 
-class Rescan(Protocol):
+class Rescanner(Protocol):
     """Scans the data of one call."""
 
     @property
@@ -56,7 +56,7 @@ class Store:
         self._open = open_calls
         self._restored: dict[Call, tuple[Weights, object]] = {}
         """For each call whose weights are still as they were put back, their fingerprint."""
-        self._rescans: WeakKeyDictionary[Call, Rescan] = WeakKeyDictionary()
+        self._rescans: WeakKeyDictionary[Call, Rescanner] = WeakKeyDictionary()
         self._replaying = threading.RLock()
 
     @property
@@ -155,7 +155,7 @@ class Store:
             if not spare:
                 break
 
-    def note_rescan(self, call: Call, rescan: Rescan) -> None:
+    def note_rescan(self, call: Call, rescan: Rescanner) -> None:
         self._rescans[call] = rescan
 
     def keep_pipeline(self, call: Call) -> None:

@@ -34,7 +34,7 @@ WRITTEN_AS = {
 """For each op type, the calls and operators in the user's source that can have made it."""
 
 
-class Guard(NamedTuple):
+class GuardedForm(NamedTuple):
     """One way to guard an op, wherever the source has it."""
 
     write: Callable[[ast.expr, Operation], dict[ast.expr, str]]
@@ -50,7 +50,7 @@ class Guards:
         self._spelling, self._case, self._op = spelling, case, op
         self._call, self._text = spelling.call, spelling.script.text_of
 
-    def __iter__(self) -> Iterator[Guard]:
+    def __iter__(self) -> Iterator[GuardedForm]:
         """The one that changes least comes first."""
         case, op_type = self._case, self._op.op_type
         tiny, near_one, _ = constants_of(case)
@@ -58,30 +58,32 @@ class Guards:
         if case.trail.ending == "counter":
             yield self._floor("1.0")
         elif op_type == "Log1p" and case.suspect == "data":
-            yield Guard(self._signed_log, "A negative value keeps its sign.")
+            yield GuardedForm(self._signed_log, "A negative value keeps its sign.")
         elif op_type == "Log1p":
             yield self._floor(f"-{near_one}")
         elif op_type == "Log":
             yield from map(self._floor, [tiny] if is_half else [tiny, "1e-36"])
         elif op_type == "Pow" and case.operand == 0 and (self._op.inputs[0].summary.min or 0) < 0:
-            yield Guard(partial(self._off_zero, tiny), f"An exact 0 is taken as {tiny}.")
+            yield GuardedForm(partial(self._off_zero, tiny), f"An exact 0 is taken as {tiny}.")
         elif op_type in ("Sqrt", "Rsqrt", "Pow"):
             yield from map(self._floor, [tiny] if is_half else ["1e-12", tiny])
         elif op_type in ("RealDiv", "Mean", "Reciprocal"):
-            yield Guard(self._safe_quotient, "A division by 0 gives 0.")
+            yield GuardedForm(self._safe_quotient, "A division by 0 gives 0.")
             least = "1.0" if case.suspect == "empty" else tiny
-            yield Guard(partial(self._divisor_floor, least), f"The divisor is at least {least}.")
+            yield GuardedForm(
+                partial(self._divisor_floor, least), f"The divisor is at least {least}."
+            )
         elif op_type in ("Acos", "Asin", "Atanh"):
             effect = f"Values beyond ±{near_one} count as that, and get no gradient."
-            yield Guard(partial(self._clipped, near_one), effect)
+            yield GuardedForm(partial(self._clipped, near_one), effect)
         elif op_type == "Acosh":
             yield self._floor(f"{2 - float(near_one):.7g}")
         elif op_type in ("Angle", "Atan2"):
-            yield Guard(self._angle_of_zero, "The angle of 0 stays 0, and gets no gradient.")
+            yield GuardedForm(self._angle_of_zero, "The angle of 0 stays 0, and gets no gradient.")
         elif op_type == "Cholesky":
-            yield Guard(self._jitter, "The diagonal is larger by 1e-5.")
+            yield GuardedForm(self._jitter, "The diagonal is larger by 1e-5.")
 
-    def _floor(self, least: str) -> Guard:
+    def _floor(self, least: str) -> GuardedForm:
         def write(node: ast.expr, operation: Operation) -> dict[ast.expr, str]:
             x, others = operation.operands[0], self._spelling.other_arguments(operation)
             if operation.name == "norm":
@@ -94,7 +96,7 @@ class Guards:
                 return {x: self._call("maximum", bare, least)}
             return {node: self._call("sqrt", self._call("maximum", squares, least))}
 
-        return Guard(write, f"Values below {least} count as that, and get no gradient.")
+        return GuardedForm(write, f"Values below {least} count as that, and get no gradient.")
 
     def _clipped(self, limit: str, node: ast.expr, operation: Operation) -> dict[ast.expr, str]:
         x = operation.operands[0]

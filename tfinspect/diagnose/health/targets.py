@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tfinspect.diagnose.health.checkup import Checkup
-from tfinspect.diagnose.health.comparisons import Comparison, comparisons, label_source
+from tfinspect.diagnose.health.comparisons import LossTerm, comparisons, label_source
 from tfinspect.diagnose.health.sources import MOVES, ancestry, batch_values, masked_fraction, source
 from tfinspect.diagnose.roles import downstream
 from tfinspect.diagnose.words import number
@@ -60,7 +60,7 @@ def _is_last_softmax(dump: Dump) -> bool:
     return not dump.node.bookkeeping and all(other.op_type in MOVES for other in later)
 
 
-def _unreachable_targets(checkup: Checkup, comparison: Comparison) -> Iterator[Finding]:
+def _unreachable_targets(checkup: Checkup, comparison: LossTerm) -> Iterator[Finding]:
     activation, part = source(comparison.output), source(comparison.labels)
     if (reach := facts_of(activation.op_type).gives) is None or activation.phase != "forward":
         return
@@ -113,7 +113,7 @@ def label_mismatch(checkup: Checkup) -> Iterator[Finding]:
                 yield checkup.warning("label_mismatch", headline, comparison.term, *fault)
 
 
-def _out_of_range(comparison: Comparison) -> tuple[str, str] | None:
+def _out_of_range(comparison: LossTerm) -> tuple[str, str] | None:
     """The message and the fix for labels outside the range that the loss takes."""
     if comparison.loss not in _LABELS:
         return None
@@ -128,7 +128,7 @@ def _out_of_range(comparison: Comparison) -> tuple[str, str] | None:
     )
 
 
-def _bad_rows(comparison: Comparison) -> tuple[str, str] | None:
+def _bad_rows(comparison: LossTerm) -> tuple[str, str] | None:
     """The message and the fix for rows of labels that no softmax can give."""
     labels, head = comparison.labels, source(comparison.output)
     # Binary cross-entropy reads the logits, and leaves their softmax aside.
@@ -162,7 +162,7 @@ def _is_off_one(sums: Array) -> Array:
     return np.asarray((sums != 0) & (abs(sums - 1) > SUM_MARGIN))
 
 
-def _fractions(comparison: Comparison) -> tuple[str, str] | None:
+def _fractions(comparison: LossTerm) -> tuple[str, str] | None:
     """The message and the fix for fractions that the loss cuts to whole class numbers."""
     if comparison.loss != "sparse":
         return None
@@ -184,7 +184,7 @@ def _fractions(comparison: Comparison) -> tuple[str, str] | None:
     )
 
 
-def _fraction_outside(comparison: Comparison, low: float, high: float) -> float:
+def _fraction_outside(comparison: LossTerm, low: float, high: float) -> float:
     """The fraction of the labels that lie outside the range, as given and as the loss gets them."""
     summary = comparison.labels.summary
     if low <= (summary.min or 0.0) and (summary.max or 0.0) <= high:

@@ -30,7 +30,7 @@ class Layout(NamedTuple):
 
     outline: Outline
     uses: Mapping[int, Use]
-    tables: Mapping[int, kernels.Table]
+    tables: Mapping[int, kernels.LookupTable]
 
 
 class Logged(Executable):

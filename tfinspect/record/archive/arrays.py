@@ -11,7 +11,7 @@ from zipfile import ZipFile
 import numpy as np
 
 from tfinspect.record import Array, NotKeptError
-from tfinspect.record.archive.container import Reader, write
+from tfinspect.record.archive.container import ZipReader, write
 
 _MEMBER = "arrays/{}.npy"
 _BYTES_PER_STRING = 56
@@ -90,7 +90,7 @@ class ArrayWriter:
 class ArrayReader:
     """Unpacks each array once, however often the file names it. All of them are read-only."""
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: ZipReader) -> None:
         self._member = member = cache(lambda number: _parse(reader.read(_MEMBER.format(number))))
         self._strings = cache(lambda data, lengths: _split(member(data), member(lengths), reader))
 
@@ -128,7 +128,7 @@ def _header(data: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     return np.lib.format.read_array_header_1_0(stream)
 
 
-def _split(data: Array, lengths: Array, reader: Reader) -> Array:
+def _split(data: Array, lengths: Array, reader: ZipReader) -> Array:
     reader.spend(data.nbytes + _BYTES_PER_STRING * lengths.size)
     if lengths.sum() != data.nbytes or lengths.min(initial=0) < 0:
         raise ValueError("the lengths of some strings do not add up")

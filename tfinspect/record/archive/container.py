@@ -107,7 +107,7 @@ def _remove_abandoned_drafts(folder: Path) -> None:
                     draft.unlink()
 
 
-class Reader:
+class ZipReader:
     """Reads the members of an open zip file, and refuses it once they take over `max_bytes`."""
 
     def __init__(self, file: io.BufferedReader, max_bytes: int) -> None:
@@ -150,12 +150,12 @@ class Reader:
 
 
 @contextmanager
-def reading(path: PathLike, max_bytes: int) -> Iterator[Reader]:
+def reading(path: PathLike, max_bytes: int) -> Iterator[ZipReader]:
     """Whatever goes wrong in the block because of the file's content becomes an `ArchiveError`."""
     source = _expand(path)
     with source.open("rb") as file:
         try:
-            yield Reader(file, max_bytes)
+            yield ZipReader(file, max_bytes)
         except ArchiveError as refusal:
             raise ArchiveError(f"Cannot load {source}: {refusal}") from None
         except MemoryError:

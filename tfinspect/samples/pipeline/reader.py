@@ -12,7 +12,7 @@ from tfinspect.private import tf_private
 from tfinspect.private.data_private import Stage
 from tfinspect.samples import maps, readback, readers
 from tfinspect.samples.grid import Grid
-from tfinspect.samples.lots import Feed, Lot, Name, Reader
+from tfinspect.samples.lots import Lot, MapInput, Name, Reader
 from tfinspect.samples.pipeline import facts, names, rules
 from tfinspect.samples.pipeline.tagged import LOST, MIXED, Chain, Tags
 
@@ -85,17 +85,17 @@ class Pipeline(Reader):
 
         return lot._replace(before_maps=before_maps)
 
-    def _feeds(self, tags: Tags, row: int) -> list[Feed]:
+    def _feeds(self, tags: Tags, row: int) -> list[MapInput]:
         feeds = []
         for chain in self._tagged.chains:
             if not chain.per_row:
-                feeds.append(Feed(chain.maps, chain.given.unpack(tags), row))
+                feeds.append(MapInput(chain.maps, chain.given.unpack(tags), row))
             elif row >= len(tags[chain.keys[0]]):  # A later map has added rows.
                 continue
             elif chain.result is None:
-                feeds.append(Feed(chain.maps, chain.given.unpack(tags, row)))
+                feeds.append(MapInput(chain.maps, chain.given.unpack(tags, row)))
             else:
-                feeds.append(Feed(chain.maps, _alone(chain, tags, row), 0))
+                feeds.append(MapInput(chain.maps, _alone(chain, tags, row), 0))
         return feeds
 
     def _name(self, given: _Batch, data: Any, last: Chain | None, row: int) -> Name:
@@ -145,7 +145,7 @@ def _alone(chain: Chain, tags: Tags, row: int) -> Any:
 
 
 def _row(data: Any, row: int) -> readback.Row:
-    return readback.Rows(readback.as_parts(data)).row(row)
+    return readback.WantedRows(readback.as_parts(data)).row(row)
 
 
 def _size(data: Any) -> int:
