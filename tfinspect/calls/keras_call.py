@@ -129,7 +129,7 @@ class KerasCall(Driver):
         results = []
         for turn in turns:
             results.append(self.step(*turn))
-            self._last_logs = results[-1] if self._skips else None
+            self._last_logs = results[-1] if self._skips or self.fit else None
             if self.call.stopped:
                 break
         return self._steps.result(results)
@@ -153,11 +153,19 @@ class KerasCall(Driver):
                 with self.guard:
                     self.examiner.end_round(is_split=bool(self._data and self._data.offset))
                     self.fit._validations = self.examiner
+                guard.optional(self._note_validation_loss, None)
                 self.stop_listening()
         finally:
             self._let_go()
         if not (self.fit or isinstance(error, NumericError)):  # That error is its own report.
             self._report()
+
+    def _note_validation_loss(self) -> None:
+        """The last batch's logs have Keras's mean over all of them, which is its `val_loss`."""
+        logs = self._last_logs
+        if self.fit and isinstance(logs, dict) and "loss" in logs:
+            fit = self.fit.call
+            fit.validation_losses[max(0, fit.step_count - 1)] = float(logs["loss"])
 
     def withdraw(self) -> None:
         """Give way to a watcher further in, before the first step."""

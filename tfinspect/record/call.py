@@ -61,6 +61,8 @@ class Call:
     step_count: int = 0
     losses: "array[float]" = field(default_factory=lambda: array("f"))
     """The loss of each step's own batch, not Keras's running mean. Empty if there is no loss."""
+    validation_losses: dict[int, float] = field(default_factory=dict)
+    """For a fit, each validation's loss as Keras reports it, by the training step before it."""
     layers: dict[str, str] = field(default_factory=dict)
     """The class name of each layer, by path, in order of execution."""
     layer_ids: dict[str, int] = field(default_factory=dict)
