@@ -8,7 +8,15 @@ import { openSubshell } from "./subshell";
 const TARGET = "tfinspect";
 const OFFLINE = "The connection to the kernel is lost.";
 /** These take their turn among the cells: they never slow one, and they can be interrupted. */
-const IN_TURN: Request["method"][] = ["replay", "resume", "recompute", "recompute_given", "scan"];
+const IN_TURN: Request["method"][] = [
+  "replay",
+  "resume",
+  "recompute",
+  "recompute_given",
+  "scan",
+  "find_fix",
+  "measure",
+];
 
 export class NotLoadedError extends FinalError {}
 

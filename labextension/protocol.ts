@@ -15,6 +15,24 @@ export interface Requests {
   };
   /** Answered when the scan has ended. Meanwhile `view` tells how far it has got. */
   scan: { params: { run: string }; result: null };
+  /** Answered when the search has ended. `view` tells what it is doing, and then what it found. */
+  find_fix: { params: { run: string }; result: null };
+  /** Adds the recorded steps of the Layers tab's call to its statistics. */
+  measure: { params: { run: string }; result: null };
+  layer_grid: {
+    params: { run: string; call: number; statistic: string };
+    result: LayerGrid | null;
+  };
+  layer_history: {
+    params: { run: string; call: number; layer: string; statistic: string };
+    result: LayerHistory;
+  };
+  differences: { params: { run: string }; result: Differences | null };
+  /** Null if the layer's outputs were not kept. */
+  outputs: {
+    params: { run: string; layer: string; window: HeatmapWindow };
+    result: Outputs | null;
+  };
   samples: { params: { run: string }; result: SampleTable | null };
   given: { params: { run: string }; result: GivenRow | "not kept" | null };
   recompute_given: { params: { run: string }; result: GivenRow | null };
@@ -49,6 +67,9 @@ export type Action =
   | { type: "select"; step: number; dump: number }
   | { type: "step"; step: number }
   | { type: "cancel_scan" }
+  | { type: "cancel_fix" }
+  | { type: "layers"; open?: boolean; call?: number; statistic?: string; layer?: string }
+  | { type: "finding_layer"; key: string }
   | { type: "undo_ignore" }
   | { type: "finding"; key: string; hop?: number }
   | { type: "ignore"; layer: string; ignored: boolean; stay?: boolean };
@@ -87,6 +108,11 @@ export interface View {
   undo_ignore: string | null;
   timeline: Timeline | null;
   search: Search;
+  /** Null if there is no fault that an edit could be tried on. */
+  fix: Fix | null;
+  layers: Layers | null;
+  /** Whether the run is one of `tfinspect.compare`. */
+  compared: boolean;
   active: boolean;
   /** Whether the kernel is running a cell. */
   busy: boolean;
@@ -142,6 +168,8 @@ export interface Finding {
   trail: { hop: number; label: string; name: string }[];
   fix: string;
   node: string | null;
+  /** Whether it links to its layer in the Layers tab, or among a comparison's differences. */
+  in_layers: boolean;
   /** Whether there is one to ask for. */
   faulty_row: boolean;
   ignorable: boolean;
@@ -213,6 +241,10 @@ export interface Timeline {
   x: number[];
   y: (number | null)[];
   log: boolean;
+  /** Each loss stands at the training step before it. */
+  validation: { x: number[]; y: (number | null)[] };
+  /** The numbers of the steps at which the loss spiked. */
+  spikes: number[];
   /** The steps that were undone, in groups that are too close to tell apart. */
   skipped: { first: number; last: number; count: number }[];
   steps: {
@@ -277,13 +309,19 @@ export interface Tensor {
   /** The unfit element, if the dump is on the trail. */
   element: number[] | null;
   type: string;
-  statistics: { name: string; value: string; bad: boolean }[];
+  statistics: Statistic[];
   non_finite: boolean;
   source: Source | null;
   inputs: Links;
   consumers: Links;
   loop: Loop | null;
   python: string | null;
+}
+
+export interface Statistic {
+  name: string;
+  value: string;
+  bad: boolean;
 }
 
 export interface Links {
@@ -350,4 +388,92 @@ export interface DepthPoint {
   peak: number;
   bad: boolean;
   label: string;
+}
+
+export interface Fix {
+  /** What the search is doing, while one runs. */
+  progress: string | null;
+  edit: Edit | null;
+  /** Why the latest search found none. */
+  reason: string | null;
+}
+
+export interface Edit {
+  place: string;
+  diff: { sign: "-" | "+" | " "; text: string }[];
+  before: string;
+  after: string;
+  checked: string;
+  /** Its cell with the text that ran, in which `before` starts at the line of index `first`. */
+  cell: { id: string | null; count: number; source: string; first: number } | null;
+}
+
+export interface Layers {
+  /** Whether the Layers tab is in front. */
+  open: boolean;
+  calls: { call: number; label: string }[];
+  call: number;
+  statistic: string;
+  /** The chosen layer's path. A comparison's chart has the same one chosen. */
+  layer: string | null;
+  /** The step of the warning whose link was followed, and how many links have been. */
+  step: number | null;
+  visit: number;
+  /** How many of the call's recorded steps have no statistics yet. */
+  unmeasured: number;
+  /** Changes whenever the call's statistics do. */
+  revision: string;
+}
+
+/** The first and the last of the steps that share a column. */
+export type Span = [number, number];
+
+export interface LayerGrid {
+  statistic: string;
+  paths: string[];
+  names: string[];
+  spans: Span[];
+  /** Float32 in base64, layer by layer: NaN where there is none, infinite where it is not finite. */
+  values: string;
+  /** Packed alike, from -1 to 1. `scale` says what -1, 0 and 1 stand for. */
+  shades: string;
+  scale: (string | null)[];
+}
+
+export interface LayerHistory {
+  path: string;
+  spans: Span[];
+  /** For each column, the step that the grid shows. */
+  cells: { step: number; statistics: Statistic[] }[];
+  /** `fractions` has a row for each bin between two `edges`, and a column for each span. */
+  histograms: { edges: string[]; log: boolean; fractions: number[][] } | null;
+}
+
+export interface Differences {
+  ours: string;
+  theirs: string;
+  tolerance: number;
+  /** The paths of the layer that makes the difference, and of the one to open at. */
+  blamed: string | null;
+  first: string | null;
+  layers: { path: string; name: string; partner: string; whole: Size; own: Size }[];
+}
+
+/** `size` is null if it is infinite. */
+export interface Size {
+  size: number | null;
+  text: string;
+}
+
+export interface Outputs {
+  path: string;
+  type: string;
+  shape: number[];
+  non_finite: boolean;
+  /** If only one row of the batch was kept, its number. */
+  row: number | null;
+  /** The model's and the other side's, as are the `values` at the heatmap's element. */
+  histograms: [Histogram, Histogram];
+  values: [string, string];
+  heatmap: Heatmap;
 }

@@ -1,3 +1,4 @@
+import type { Cell } from "@jupyterlab/cells";
 import type { Notebook, NotebookPanel } from "@jupyterlab/notebook";
 import type { Source } from "./protocol";
 
@@ -8,18 +9,24 @@ export async function reveal(panel: NotebookPanel, source: Source): Promise<bool
   if (!found) return false;
 
   const { cell, lines, line } = found;
+  await select(notebook, cell, line, lines.slice(line, line + 1));
+  return true;
+}
+
+/** Goes to a cell, and selects these lines of it, of which the first has the index `line`. */
+export async function select(notebook: Notebook, cell: Cell, line: number, lines: string[]) {
   notebook.deselectAll();
   notebook.activeCellIndex = notebook.widgets.indexOf(cell);
   cell.inputHidden = false;
   await notebook.scrollToCell(cell);
   await cell.ready;
   notebook.mode = "edit";
-  const text = lines[line] ?? "";
+  const text = lines[0] ?? "";
   const start = { line, column: text.length - text.trimStart().length };
+  const end = { line: line + lines.length - 1, column: lines.at(-1)?.length ?? 0 };
   cell.editor?.focus();
-  cell.editor?.setSelection({ start, end: { line, column: text.length } });
+  cell.editor?.setSelection({ start, end });
   cell.editor?.revealPosition(start);
-  return true;
 }
 
 function find(notebook: Notebook, source: Source) {
@@ -45,6 +52,6 @@ function find(notebook: Notebook, source: Source) {
   return only(own.filter(({ line }) => line >= 0));
 }
 
-function only<T>(items: T[]): T | undefined {
+export function only<T>(items: T[]): T | undefined {
   return items.length === 1 ? items[0] : undefined;
 }

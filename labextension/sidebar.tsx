@@ -4,6 +4,7 @@ import type { DocumentWidget } from "@jupyterlab/docregistry";
 import type { INotebookTracker, NotebookPanel } from "@jupyterlab/notebook";
 import { Widget } from "@lumino/widgets";
 import { render } from "preact";
+import { apply } from "./apply";
 import type { Host } from "./host";
 import { ICON } from "./icon";
 import { Link } from "./link";
@@ -12,7 +13,12 @@ import { NoRun, Runs } from "./runs";
 
 export function hostOf(panel: NotebookPanel): Host | undefined {
   const kernel = panel.sessionContext.session?.kernel;
-  return kernel ? { client: Link.to(kernel), reveal: (line) => reveal(panel, line) } : undefined;
+  if (!kernel) return undefined;
+  return {
+    client: Link.to(kernel),
+    reveal: (line) => reveal(panel, line),
+    apply: (edit) => apply(panel, edit),
+  };
 }
 
 /** Follows the notebook or the saved run that is in front. While hidden it asks nothing. */

@@ -65,6 +65,24 @@ export function axis(
   return { fixedrange: true, showgrid: false, zeroline: false, ...settings };
 }
 
+/** An axis with a place for each layer, and as many of their names as fit into `width`. */
+export function layerAxis(names: string[], width: number): Partial<LayoutAxis> {
+  const every = Math.ceil(names.length / Math.max(1, Math.floor((width - 60) / 56)));
+  const room = Math.floor(((width - 60) * every) / names.length / 5.6);
+  const tickvals = [...names.keys()].filter((n) => n % every === 0);
+  return axis({
+    range: [-0.5, names.length - 0.5],
+    tickvals,
+    ticktext: tickvals.map((n) => plain(shorten(names[n] ?? "", room))),
+    tickangle: 0,
+    ticklabelstandoff: 3,
+  });
+}
+
+export function shorten(text: string, room: number): string {
+  return text.length > room ? `${text.slice(0, room - 1)}…` : text;
+}
+
 /** Plotly reads a few HTML tags in its labels. A user's names and strings must stay text. */
 export function plain(text: string): string {
   return text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");

@@ -1,7 +1,7 @@
 import { useEffect, useState } from "preact/hooks";
 
-/** A link that copies a Python expression. */
-export function Copy({ code }: { code: string }) {
+/** A link that copies some Python. */
+export function Copy({ code, label = "Copy as Python" }: { code: string; label?: string }) {
   const [state, setState] = useState<"copied" | "refused">();
   useEffect(() => {
     const timer = setTimeout(() => setState((now) => (now === "copied" ? undefined : now)), 2000);
@@ -18,7 +18,7 @@ export function Copy({ code }: { code: string }) {
   return (
     <>
       <button class="tfi-link" title={code} onClick={() => void copy()}>
-        Copy as Python
+        {label}
       </button>{" "}
       <span class="tfi-muted" role="status">
         {state === "copied" && "Copied"}

@@ -1,7 +1,7 @@
 import type { Data } from "plotly.js";
 import { useCallback } from "preact/hooks";
 import type { Depth as DepthData, DepthPoint } from "../protocol";
-import { axis, BLUE, Chart, type Figure, ORANGE, plain, RED } from "./chart";
+import { axis, BLUE, Chart, type Figure, layerAxis, ORANGE, plain, RED } from "./chart";
 import { useAnswer } from "./hooks";
 import { useInspection } from "./inspection";
 import { Failure } from "./status";
@@ -87,10 +87,6 @@ function draw(
     crosses("gradient", gradients, ORANGE, 0),
     crosses("weight after the update", weights, RED, 0.5),
   ];
-  const every = Math.ceil(layers.length / Math.max(1, Math.floor((width - 60) / 56)));
-  const room = Math.floor(((width - 60) * every) / layers.length / 5.6);
-  const tickvals = layers.map((_, n) => n).filter((n) => n % every === 0);
-  const short = (name = "") => (name.length > room ? `${name.slice(0, room - 1)}…` : name);
   return {
     data: [
       line("activation", activations, BLUE, "solid"),
@@ -101,13 +97,7 @@ function draw(
     layout: {
       margin: { l: 48, r: 12, t: 4, b: 18 },
       hovermode: "closest",
-      xaxis: axis({
-        range: [-0.5, layers.length - 0.5],
-        tickvals,
-        ticktext: tickvals.map((n) => plain(short(layers[n]))),
-        tickangle: 0,
-        ticklabelstandoff: 3,
-      }),
+      xaxis: layerAxis(layers, width),
       yaxis: axis({ ...magnitudes(all.map(height), true), domain: [0, anyBad ? 0.62 : 1] }),
       yaxis2: axis({
         domain: [0.7, 1],

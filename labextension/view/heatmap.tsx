@@ -1,7 +1,7 @@
 import type { Data } from "plotly.js";
 import { useCallback } from "preact/hooks";
 import type { Heatmap as HeatmapData, Tensor } from "../protocol";
-import { axis, Chart, type Figure, plain, RED } from "./chart";
+import { axis, Chart, type Figure, plain, RED, shorten } from "./chart";
 import { SliceControls } from "./slice";
 import type { Slice } from "./values";
 
@@ -10,7 +10,7 @@ const MARGIN = { r: 2, t: 16, b: 2 };
 
 interface Props {
   heatmap: HeatmapData;
-  tensor: Tensor;
+  tensor: Pick<Tensor, "shape" | "non_finite">;
   /** Whether another window is on its way. */
   pending: boolean;
   onSlice: (slice: Slice) => void;
@@ -60,7 +60,6 @@ function draw(
   // A few columns are not stretched over the whole width.
   const right = Math.max(MARGIN.r, width - left - columns.length * 150);
   const room = Math.floor((width - left - right) / columns.length / 5.8);
-  const short = (text: string) => (text.length > room ? `${text.slice(0, room - 1)}…` : text);
   const layer = (bad: boolean): Data => {
     const grid = <T,>(mine: (r: number, c: number) => T, other: T) =>
       shades.map((row, r) =>
@@ -71,7 +70,7 @@ function draw(
     return {
       type: "heatmap",
       z: grid<number | null>((r, c) => shades[r]?.[c] ?? 0, null),
-      text: grid((r, c) => plain(short(texts[r]?.[c] ?? "")), ""),
+      text: grid((r, c) => plain(shorten(texts[r]?.[c] ?? "", room)), ""),
       texttemplate: whole ? "" : "%{text}",
       textfont: { size: 10, color: bad ? "#fff" : "#000" },
       hovertext: grid((r, c) => plain(`${place(r, c)} ${texts[r]?.[c]}`), ""),

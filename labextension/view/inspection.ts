@@ -90,6 +90,7 @@ export class Inspection {
 
 /** Of several such actions in a row, only the last one matters. */
 function overrides(action: Action): boolean {
+  if (action.type === "layers") return action.layer !== undefined;
   return action.type === "filter" || (action.type === "move" && typeof action.to === "number");
 }
 

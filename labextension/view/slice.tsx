@@ -4,7 +4,7 @@ import type { Slice } from "./values";
 
 interface Props {
   heatmap: Heatmap;
-  tensor: Tensor;
+  tensor: Pick<Tensor, "shape" | "non_finite">;
   pending: boolean;
   onSlice: (slice: Slice) => void;
   goTo: (cell: number[]) => void;

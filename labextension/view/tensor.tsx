@@ -1,4 +1,9 @@
-import type { Links as LinksData, Loop as LoopData, Tensor as TensorData } from "../protocol";
+import type {
+  Links as LinksData,
+  Loop as LoopData,
+  Statistic,
+  Tensor as TensorData,
+} from "../protocol";
 import { Copy } from "./copy";
 import { useInspection } from "./inspection";
 import { SourceLink } from "./source";
@@ -31,13 +36,7 @@ export function Tensor({ tensor, step, active, busy }: Props) {
             {tensor.python && <Copy key={tensor.python} code={tensor.python} />}
           </div>
           {tensor.loop && <Loop loop={tensor.loop} select={select} />}
-          <div class="tfi-statistics">
-            {tensor.statistics.map(({ name, value, bad }) => (
-              <div key={name} class={bad ? "tfi-bad" : ""}>
-                <small>{name}</small> {value}
-              </div>
-            ))}
-          </div>
+          <Statistics statistics={tensor.statistics} />
           <Values tensor={tensor} step={step} active={active} busy={busy} />
           <div class="tfi-neighbours">
             <Links
@@ -58,6 +57,18 @@ export function Tensor({ tensor, step, active, busy }: Props) {
         <p class="tfi-muted">Select a node to see its tensor.</p>
       )}
     </section>
+  );
+}
+
+export function Statistics({ statistics }: { statistics: Statistic[] }) {
+  return (
+    <div class="tfi-statistics">
+      {statistics.map(({ name, value, bad }) => (
+        <div key={name} class={bad ? "tfi-bad" : ""}>
+          <small>{name}</small> {value}
+        </div>
+      ))}
+    </div>
   );
 }
 

@@ -1,6 +1,6 @@
 import { useMemo } from "preact/hooks";
 import type { Timeline as TimelineData } from "../protocol";
-import { axis, BLUE, Chart, type Figure } from "./chart";
+import { axis, BLUE, Chart, type Figure, ORANGE } from "./chart";
 import { useInspection } from "./inspection";
 
 export const OVERVIEW_HEIGHT = 78;
@@ -37,10 +37,11 @@ export function Timeline({ timeline, step }: Props) {
   const marks = timeline.steps.filter(({ plotted }) => plotted);
   const last = Math.max(1, timeline.length - 1, ...marks.map(({ number }) => number));
   const skips = timeline.skipped.reduce((sum, { count }) => sum + count, 0);
+  const { validation, spikes } = timeline;
   const figure = useMemo(
     () => () => draw(timeline, last),
     // eslint-disable-next-line react-hooks/exhaustive-deps -- a curve changes only at its end, or by a skip
-    [last, timeline.x.length, timeline.y.at(-1), timeline.call, skips],
+    [last, timeline.x.length, timeline.y.at(-1), timeline.call, skips, validation.x.at(-1)],
   );
   const pickNearest = (x: number) => {
     const [nearest] = [...marks].sort((a, b) => Math.abs(a.number - x) - Math.abs(b.number - x));
@@ -56,8 +57,16 @@ export function Timeline({ timeline, step }: Props) {
       />
       <div class="tfi-marks" style={{ left: `${MARGIN.l}px`, right: `${MARGIN.r}px` }}>
         <span class="tfi-caption">
-          {timeline.x.length ? "loss by step" : "steps"}
-          {timeline.call && ` of ${timeline.call}`}
+          <span>
+            {timeline.x.length ? "loss by step" : "steps"}
+            {timeline.call && ` of ${timeline.call}`}
+          </span>
+          {validation.x.length > 0 && (
+            <span class="tfi-validation-key" style={{ "--mark": ORANGE }}>
+              validation
+            </span>
+          )}
+          {spikes.length > 0 && <span class="tfi-spike-key">spike</span>}
           {skips > 0 && <span class="tfi-skip-key">{skips.toLocaleString("en")} skipped</span>}
         </span>
         {timeline.skipped.map(({ first, last: end, count }) => (
@@ -68,6 +77,15 @@ export function Timeline({ timeline, step }: Props) {
             title={
               count > 1 ? `Skipped ${count} of steps ${first} to ${end}` : `Skipped step ${first}`
             }
+          />
+        ))}
+        {spikes.map((number) => (
+          <span
+            key={number}
+            class="tfi-spike"
+            role="img"
+            style={{ left: `${(100 * number) / last}%` }}
+            title={`The loss spiked at step ${number}`}
           />
         ))}
         {marks.map((mark) => (
@@ -86,7 +104,7 @@ export function Timeline({ timeline, step }: Props) {
   );
 }
 
-function draw({ x, y, log }: TimelineData, last: number): Figure {
+function draw({ x, y, log, validation }: TimelineData, last: number): Figure {
   return {
     data: [
       {
@@ -99,6 +117,15 @@ function draw({ x, y, log }: TimelineData, last: number): Figure {
         line: { color: BLUE, width: 1.5 },
         hovertemplate: "step %{x}: loss %{y:.4~g}<extra></extra>",
       },
+      {
+        type: "scatter",
+        mode: validation.x.length < 40 ? "lines+markers" : "lines",
+        ...validation,
+        cliponaxis: false,
+        marker: { size: 5, symbol: "square" },
+        line: { color: ORANGE, width: 1.5, dash: "dot" },
+        hovertemplate: "after step %{x}: validation loss %{y:.4~g}<extra></extra>",
+      },
     ],
     layout: {
       margin: MARGIN,
@@ -106,7 +133,7 @@ function draw({ x, y, log }: TimelineData, last: number): Figure {
       hoverdistance: -1,
       xaxis: axis({ range: [0, last], tickvals: [0, last], tickformat: "d", ticklabelstandoff: 9 }),
       yaxis: axis({
-        ...magnitudes(y, log),
+        ...magnitudes([...y, ...validation.y], log),
         visible: y.some((value) => value !== null),
         ticklabelstandoff: 7,
       }),

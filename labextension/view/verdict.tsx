@@ -1,6 +1,7 @@
 import type { ComponentChildren } from "preact";
 import { useState } from "preact/hooks";
 import type { Finding, Verdict as VerdictData, View } from "../protocol";
+import { FindFix, FoundFix } from "./fix";
 import { Given } from "./given";
 import { useInspection } from "./inspection";
 import { FindOrigin } from "./replay";
@@ -82,6 +83,7 @@ export function Verdict({ verdict, view, children }: Props) {
           </button>
         )}
         {view && <FindSamples key="find" view={view} />}
+        {view?.fix && <FindFix key="fix" fix={view.fix} busy={view.busy} />}
         {!restore?.needed && restoreButton}
         {view?.restore_refusal && <Failure error={view.restore_refusal} />}
         {others.length > 0 && (
@@ -92,6 +94,7 @@ export function Verdict({ verdict, view, children }: Props) {
         )}
         {children}
       </div>
+      {view?.fix && <FoundFix fix={view.fix} />}
       {view && <BadSamples view={view} />}
       {unfolded && others.length > 0 && (
         <ul class="tfi-others" tabIndex={0} aria-label="Further findings">
@@ -155,6 +158,17 @@ function Details({ finding, live }: { finding: Finding; live: boolean }) {
             : op && finding.node && <span class="tfi-muted"> ({finding.node})</span>}
           {source && (op ?? layer) && ", "}
           {source && <SourceLink source={source} />}
+          {live && finding.in_layers && (
+            <>
+              {" · "}
+              <button
+                class="tfi-link"
+                onClick={() => inspection.act({ type: "finding_layer", key })}
+              >
+                Show the layer
+              </button>
+            </>
+          )}
         </p>
       )}
       {source?.text && <pre class="tfi-code">{source.text}</pre>}

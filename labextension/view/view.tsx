@@ -1,11 +1,13 @@
 import { useErrorBoundary, useLayoutEffect, useMemo, useState } from "preact/hooks";
 import { asError } from "../client";
 import type { Host } from "../host";
-import type { Verdict as VerdictData, View } from "../protocol";
+import type { Timeline as TimelineData, Verdict as VerdictData, View } from "../protocol";
+import { Comparison } from "./comparison";
 import { Depth } from "./depth";
 import { Filter } from "./filter";
 import { useInSight, useKeptFocus, useSingleClicks } from "./hooks";
-import { Inspection, InspectionContext } from "./inspection";
+import { Inspection, InspectionContext, useInspection } from "./inspection";
+import { Layers } from "./layers";
 import { OtherSteps, Replay } from "./replay";
 import { Failure, Waiting } from "./status";
 import { Tensor } from "./tensor";
@@ -53,7 +55,7 @@ export function Inspector({ host, run, verdict: first }: Props) {
             )}
             {error && <Failure error={error} retry={() => inspection.refresh()} />}
             {refusal && !error && <Failure error={refusal} />}
-            {view && !error && <Step view={view} inSight={inSight} />}
+            {view && !error && <Parts view={view} inSight={inSight} />}
             {inspection.waiting && (
               <div class={view && !error ? "tfi-corner" : ""}>
                 <Waiting />
@@ -66,43 +68,90 @@ export function Inspector({ host, run, verdict: first }: Props) {
   );
 }
 
-function Step({ view, inSight }: { view: View; inSight: boolean }) {
-  const [tab, setTab] = useState<"loss" | "layers">("loss");
-  const { timeline, step, tree, tensor } = view;
+interface PartProps {
+  view: View;
+  inSight: boolean;
+}
+
+/** All that stands under the verdict: the charts of a call, and then two tabs. */
+function Parts({ view, inSight }: PartProps) {
+  const inspection = useInspection();
+  const { timeline, step, layers, compared } = view;
   if (!timeline || (step === null && !timeline.length)) return null;
+  const asked = inspection.unconfirmed("layers").findLast((action) => "open" in action);
+  const open = layers !== null && (asked?.open ?? layers.open);
+  const tabs = [compared ? "Difference" : "Ops", "Layers"];
+  const onKeyDown = (event: KeyboardEvent) => {
+    if (event.key !== "ArrowLeft" && event.key !== "ArrowRight") return;
+    event.preventDefault();
+    inspection.act({ type: "layers", open: !open });
+    (event.currentTarget as HTMLElement).querySelectorAll("button")[open ? 0 : 1]?.focus();
+  };
   return (
     <>
-      <div class={`tfi-overview tfi-tab-${tree ? tab : "loss"}`}>
-        <div class="tfi-overview-bar">
-          <StepPicker timeline={timeline} step={step} />
-          {tree && (
+      {!compared && <Overview view={view} timeline={timeline} />}
+      {layers && (
+        <div class="tfi-tablist" role="tablist" onKeyDown={onKeyDown}>
+          {tabs.map((name, n) => (
             <button
-              class="tfi-link tfi-tabs"
-              onClick={() => setTab(tab === "loss" ? "layers" : "loss")}
+              key={n}
+              role="tab"
+              aria-selected={n === +open}
+              tabIndex={n === +open ? 0 : -1}
+              onClick={() => inspection.act({ type: "layers", open: n === 1 })}
             >
-              {tab === "loss" ? "By layer" : "Loss"}
+              {name}
             </button>
-          )}
-        </div>
-        <Timeline timeline={timeline} step={step} />
-        {tree && step !== null && <Depth key={step} step={step} ignored={view.ignored} />}
-      </div>
-      {tree && step !== null ? (
-        <>
-          <Filter filter={view.filter} tree={tree} />
-          {tree.notes.map((note) => (
-            <p key={note} class="tfi-note">
-              {note}
-            </p>
           ))}
-          <div class="tfi-body">
-            <Tree tree={tree} jumps={view.jumps} filter={view.filter} />
-            <Tensor tensor={tensor} step={step} active={view.active} busy={view.busy} />
-          </div>
-        </>
-      ) : (
-        <Replay key={view.active} view={view} inSight={inSight} />
+        </div>
       )}
+      <div class="tfi-tabpanel" role="tabpanel" aria-label={tabs[+open]}>
+        {layers && open && <Layers layers={layers} view={view} />}
+        {!open &&
+          (compared ? <Comparison layers={layers} /> : <Ops view={view} inSight={inSight} />)}
+      </div>
+    </>
+  );
+}
+
+/** The two charts. A narrow view has room for one of them. */
+function Overview({ view, timeline }: { view: View; timeline: TimelineData }) {
+  const [tab, setTab] = useState<"loss" | "layers">("loss");
+  const { step, tree } = view;
+  return (
+    <div class={`tfi-overview tfi-tab-${tree ? tab : "loss"}`}>
+      <div class="tfi-overview-bar">
+        <StepPicker timeline={timeline} step={step} />
+        {tree && (
+          <button
+            class="tfi-link tfi-tabs"
+            onClick={() => setTab(tab === "loss" ? "layers" : "loss")}
+          >
+            {tab === "loss" ? "By layer" : "Loss"}
+          </button>
+        )}
+      </div>
+      <Timeline timeline={timeline} step={step} />
+      {tree && step !== null && <Depth key={step} step={step} ignored={view.ignored} />}
+    </div>
+  );
+}
+
+function Ops({ view, inSight }: PartProps) {
+  const { step, tree, tensor } = view;
+  if (!tree || step === null) return <Replay key={view.active} view={view} inSight={inSight} />;
+  return (
+    <>
+      <Filter filter={view.filter} tree={tree} />
+      {tree.notes.map((note) => (
+        <p key={note} class="tfi-note">
+          {note}
+        </p>
+      ))}
+      <div class="tfi-body">
+        <Tree tree={tree} jumps={view.jumps} filter={view.filter} />
+        <Tensor tensor={tensor} step={step} active={view.active} busy={view.busy} />
+      </div>
     </>
   );
 }

@@ -1,4 +1,4 @@
-"""The view's speed in a real browser, on a very large step and a very large tensor.
+"""The view's speed in a real browser, on a very large step, tensor and history of layers.
 
 Run it with `uv run python -m tests.benchmarks.view`. Times are taken in the page, from the event
 to the first frame that shows its result.
@@ -40,6 +40,22 @@ def spread(column):
 step = tfinspect.watch(spread, memory=2**30)
 step(tf.range(5_000.0)[::-1])
 run = step.run
+"""
+
+# The view's speed does not depend on where the statistics came from, so they are made up.
+MANY_LAYERS = """
+from tfinspect.record.layers import WIDTH, LayerStep
+
+model = keras.Sequential([keras.Input((8,)), layers.Dense(8)])
+model.compile("adam", "mse")
+with tfinspect.capture(every=1) as run:
+    model.fit(np.ones((4, 8)), np.ones((4, 8)), verbose=0)
+paths, rng = [f"net/dense_{n}" for n in range(300)], np.random.default_rng(0)
+for step in range(1000):
+    rows = rng.lognormal(size=(300, WIDTH))
+    rows[:, 2], rows[:, 5] = -rows[:, 2], 0
+    run.calls[0].layer_steps[step] = LayerStep.of(paths, rows)
+run
 """
 
 HELPERS = """() => {
@@ -99,6 +115,31 @@ WHOLE_SLICE = """async () => {
     return timed(() => button.click(), () => button.ariaPressed !== before, true);
 }"""
 
+PICK_LAYER = """async fraction => {
+    const plot = $(".tfi-plot .nsewdrag");
+    const { left, top, width, height } = plot.getBoundingClientRect();
+    const [clientX, clientY] = [left + width * fraction, top + height * fraction];
+    const at = { clientX, clientY, bubbles: true };
+    const shown = () => $("[aria-label^='Statistics of']").ariaLabel;
+    const before = shown();
+    plot.dispatchEvent(new MouseEvent("mousemove", at));
+    const click = () => {
+        plot.dispatchEvent(new MouseEvent("mousedown", at));
+        plot.dispatchEvent(new MouseEvent("mouseup", at));
+    };
+    return timed(click, () => shown() !== before, true);
+}"""
+
+PICK_STATISTIC = """async name => {
+    const list = $("[aria-label=Statistic]");
+    const choose = () => {
+        list.value = name;
+        list.dispatchEvent(new Event("change"));
+    };
+    const drawn = () => $(`[aria-label^='Heatmap of ${name.replace("_", " ")} in']`);
+    return timed(choose, drawn, true);
+}"""
+
 
 def measure(lab):
     """Yields each measure's name with its figures and their unit."""
@@ -109,7 +150,21 @@ def measure(lab):
     lab.run(cells.SETUP)
     yield from large_tensor(lab, received)
     lab.delete_cells_after(1)
+    yield from many_layers(lab)
+    lab.delete_cells_after(1)
     yield from large_step(lab)
+
+
+def many_layers(lab):
+    page = lab.page
+    lab.run(MANY_LAYERS)
+    lab.inline.get_by_role("tab", name="Layers").click()
+    expect(lab.inline.locator(".tfi-plot .hm")).to_have_count(2)
+    lab.inline.get_by_role("application").scroll_into_view_if_needed()
+    clicks = [page.evaluate(PICK_LAYER, (n + 1) / (ROUNDS + 1)) for n in range(ROUNDS)]
+    yield "300 layers by 1,000 steps: click a layer, with its histograms", clicks, "ms"
+    names = ["mean", "min", "max", "weight_norm", "gradient_norm", "update_ratio", "std"]
+    yield "choose another statistic", [page.evaluate(PICK_STATISTIC, n) for n in names], "ms"
 
 
 def large_step(lab):

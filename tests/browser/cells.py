@@ -242,3 +242,73 @@ mixture = keras.Sequential([keras.Input((4,)), hidden, layers.Dense(6, name="mea
 mixture.compile(keras.optimizers.SGD(0.02), likelihood)
 history = mixture.fit(features, price, shuffle=False, verbose=0)
 """
+
+# The edit's line is not the one that IPython counts, nor are its characters all of one length.
+LOSS = """
+
+# 🙂 <b>not bold</b>
+def log_loss(labels, logits):
+    chances = tf.nn.softmax(logits)
+    return -tf.reduce_sum(labels * tf.math.log(chances), axis=-1)
+"""
+
+FIT_WITH_LOSS = """
+%%tfinspect
+keras.utils.set_random_seed(0)
+points = np.random.default_rng(0).normal(size=(64, 4)).astype("float32")
+classes = np.eye(3, dtype="float32")[points[:, :3].argmax(axis=1)]
+points[40] *= 400
+classifier = keras.Sequential([keras.Input((4,)), layers.Dense(3)], name="net")
+classifier.compile(keras.optimizers.SGD(0.01), log_loss)
+history = classifier.fit(points, classes, batch_size=16, shuffle=False, verbose=0)
+"""
+
+# The next edit is tried until that is cancelled, or the test has surely failed.
+STALL_NEXT_PROOF = """
+from tfinspect.causes.edits.proof import Prover
+
+
+def prove(self, proposal, edited, tick):
+    stall.stop()
+    for _ in range(1200):
+        tick()
+        time.sleep(0.05)
+
+
+stall = mock.patch.object(Prover, "prove", prove)
+stall.start();
+"""
+
+# One label makes the loss spike. After the first epoch, which waits, a callback kills a layer.
+DYING = """
+%%tfinspect --every 2
+def kill(epoch):
+    if epoch == 0:
+        wait_for("seen")
+        dying.get_layer("second").bias.assign(np.full(16, -9.0))
+
+
+keras.utils.set_random_seed(0)
+points = np.random.default_rng(0).normal(size=(720, 4)).astype("float32")
+sums = points.sum(axis=1)
+sums[500] = 300
+hidden = [layers.Dense(16, "relu", name=name) for name in ("first", "second", "third")]
+dying = keras.Sequential([keras.Input((4,)), *hidden, layers.Dense(1, name="head")], name="net")
+dying.compile("adam", "mse")
+history = dying.fit(
+    points, sums, 8, 2, 0, [each_epoch(kill)], validation_split=0.1, shuffle=False
+)
+"""
+
+PORT = """
+def network(name, epsilon):
+    keras.utils.set_random_seed(0)
+    norm = layers.LayerNormalization(epsilon=epsilon, name="norm")
+    stack = [layers.Dense(12, name="embed"), norm, layers.Dense(12, "tanh", name="mix")]
+    return keras.Sequential([keras.Input((4,)), *stack, layers.Dense(3, name="head")], name=name)
+
+
+batch = np.random.default_rng(0).normal(size=(32, 4)).astype("float32")
+ours, port = network("net", 1e-5), network("port", 0.1)
+tfinspect.compare(ours, port, batch)
+"""

@@ -168,7 +168,7 @@ class Lab:
             [name, arguments],
         )
 
-    def run(self, source, wait=True):
+    def run(self, source, wait=True, strip=True):
         """Add a cell at the end and run it. Gives its text, and fails if it raises."""
         outputs = self.page.evaluate(
             """async ([source, wait]) => {
@@ -182,7 +182,7 @@ class Lab:
                 await running;
                 return cell.model.outputs.toJSON();
             }""",
-            [source.strip(), wait],
+            [source.strip() if strip else source, wait],
         )
         raised = [line for output in outputs for line in output.get("traceback", [])]
         assert not raised, "\n".join(raised)
@@ -219,17 +219,22 @@ class Lab:
         assert result["status"] == "ok", result
         return result["data"]["text/plain"]
 
-    def edit_cell(self, index, source, run=False):
+    def edit_cell(self, index, source, run=False, strip=True):
         self.page.evaluate(
             """([index, source]) => {
                 const notebook = jupyterapp.shell.currentWidget.content;
                 notebook.activeCellIndex = index;
                 notebook.activeCell.model.sharedModel.setSource(source);
             }""",
-            [index, source.strip()],
+            [index, source.strip() if strip else source],
         )
         if run:
             self.command("notebook:run-cell")
+
+    def source_of(self, index):
+        return self.page.evaluate(
+            "n => jupyterapp.shell.currentWidget.model.sharedModel.cells[n].getSource()", index
+        )
 
     def reload(self, name):
         self.save()
@@ -280,8 +285,10 @@ class Lab:
             if violation["impact"] in ("serious", "critical")
         ]
 
-    def picture(self, target, name):
+    def picture(self, target, name, width=None):
         if folder := os.environ.get("TFINSPECT_PICTURES"):
+            if width:
+                self.inline.evaluate("(view, width) => view.style.width = `${width}px`", width)
             self.page.mouse.move(0, 0)
             self.page.evaluate("document.activeElement.blur()")
             self.page.wait_for_timeout(1500)

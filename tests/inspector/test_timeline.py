@@ -4,7 +4,7 @@ import keras
 import numpy as np
 
 from tests.models import Apply, spoilt, watched_predict
-from tfinspect.inspector.overview import curve, skips, timeline
+from tfinspect.inspector.overview import curve, skips, timeline, validation
 from tfinspect.record import Call
 
 
@@ -32,3 +32,10 @@ def test_a_step_whose_nan_only_decided_an_argmax_is_not_drawn_as_healthy():
     run = watched_predict(model, x, steps=[2, 3])
     errors = {step["number"]: step["error"] for step in timeline(run, run.calls[0])["steps"]}
     assert errors == {0: False, 1: True, 2: False, 3: True}
+
+
+def test_many_validations_are_thinned_and_keep_their_worst():
+    losses = dict.fromkeys(range(0, 50_000, 10), 1.0) | {12_340: 9.0}
+    thinned = validation(Call("fit", "net", validation_losses=losses))
+    assert len(thinned["x"]) <= 300
+    assert thinned["y"][thinned["x"].index(12_340)] == 9

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tfinspect.inspector import kernel
+from tfinspect.inspector.fix import FixButton
+from tfinspect.inspector.layers import LayersTab
 from tfinspect.inspector.outline import Outline
 from tfinspect.inspector.restore import RestoreButton
 from tfinspect.inspector.samples import SampleSearch
@@ -17,7 +19,7 @@ from tfinspect.run import Run
 
 
 class Inspection:
-    """The state of the view of one run: its step, tree, filter and buttons.
+    """The state of the view of one run: its step, tree, filter, tab and buttons.
 
     All views of the run, inline and in the sidebar, show this one state. Hold `lock` around every
     use, since requests come from more than one of the kernel's threads.
@@ -32,6 +34,8 @@ class Inspection:
         self.switches = Switches(run)
         self.search = SampleSearch(run)
         self.restore = RestoreButton(run)
+        self.fix = FixButton(run)
+        self.layers = LayersTab(run)
         self.step: Step | None = None
         self.tree: Tree | None = None
         """`None` until the step has been replayed."""
@@ -51,7 +55,7 @@ class Inspection:
     @property
     def revision(self) -> Hashable:
         """Changes whenever the views should ask again."""
-        buttons = self.search.revision, self.restore.revision
+        buttons = self.search.revision, self.restore.revision, self.fix.revision
         return self.run.revision, self._actions, buttons, kernel.began_in_this_cell(self.run)
 
     @property
@@ -117,6 +121,9 @@ class Inspection:
             "ignore": self._on_ignore,
             "undo_ignore": self.switches.undo,
             "cancel_scan": self.search.cancel,
+            "cancel_fix": self.fix.cancel,
+            "layers": self.layers.choose,
+            "finding_layer": self._on_finding_layer,
         }
         self.catch_up()
         handlers[action["type"]](**{name: action[name] for name in action.keys() - {"type"}})
@@ -169,6 +176,11 @@ class Inspection:
                 if dump := finding.dump if hop is None else finding.trail[hop]:
                     self._follow_link(dump)
 
+    def _on_finding_layer(self, key: str) -> None:
+        for finding in self.run.known_findings:
+            if finding_key(finding) == key:
+                self.layers.go_to(finding)
+
     def _on_ignore(self, layer: str, ignored: bool, stay: bool = False) -> None:
         """With `stay` the cursor does not follow the origin, so that the same key flips it back."""
         cursor = self.tree and self.tree.cursor
@@ -187,6 +199,7 @@ class Inspection:
         if self.tree is not None and not self.tree.reveal(dump):
             self._set_filter(Filter(bookkeeping=self.filter.bookkeeping))
             self.tree.reveal(dump)
+        self.layers.choose(open=False)
         self._picked = True
         self.jumps += 1
         self.links_followed += 1

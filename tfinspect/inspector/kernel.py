@@ -80,6 +80,12 @@ def cell_id(execution_count: int | None) -> str | None:
     return _cell_ids.get(execution_count)
 
 
+def cell_source(execution_count: int | None) -> str | None:
+    """A cell's text as it was run, if IPython's history has it."""
+    cells = shell().history_manager.input_hist_raw if shell() else []
+    return cells[execution_count] if execution_count and execution_count < len(cells) else None
+
+
 def cells_ended() -> int:
     """A count that changes whenever the user's code has run, and may have changed a model."""
     return _cells_ended

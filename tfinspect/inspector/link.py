@@ -14,7 +14,7 @@ from tfinspect.inspector.text import Json
 
 _TARGET = "tfinspect"
 _GREETING = {"event": "connected"}
-_CHANGING = ("replay", "resume", "restore", "scan")
+_CHANGING = ("replay", "resume", "restore", "scan", "find_fix", "measure")
 _POLL_SECONDS = 0.5
 _POLLS_PER_GREETING = 4
 _IDLE_POLLS_BEFORE_COLLECTING = 3

@@ -24,11 +24,13 @@ def timeline(run: Run, call: Call | None) -> Json | None:
     failed = {error.recorded for error in run.known_errors}
     failed |= {step for step in run.steps if _did_harm(step)}
     firsts = {(step.owner, step.number) for step in failed if step}
-    names = _call_names([*dict.fromkeys([*run.calls, call])])
+    names = call_names([*dict.fromkeys([*run.calls, call])])
     return {
         "call": names[call].rstrip(",") if len(names) > 1 else None,
         "length": call.step_count,
         **curve(call),
+        "validation": validation(call),
+        "spikes": _spikes(run, call),
         "skipped": skips(call),
         "steps": [
             {
@@ -57,7 +59,7 @@ def _did_harm(step: Step) -> bool:
     return hidden and any(harm.nan or harm.role == "check" for harm in real_harms(step))
 
 
-def _call_names(calls: list[Call]) -> dict[Call, str]:
+def call_names(calls: list[Call]) -> dict[Call, str]:
     """What stands before "step 3": `fit`, or `fit 2,` where the run has several."""
     kinds = ["validation" if call.validation else call.kind for call in calls]
     seen: dict[str, int] = {}
@@ -84,9 +86,35 @@ def curve(call: Call) -> Json:
     good = losses[finite]
     return {
         "x": steps.tolist(),
-        "y": [float(f"{y:.5g}") if math.isfinite(y) else None for y in losses[steps].tolist()],
+        "y": [_rounded(y) for y in losses[steps].tolist()],
         "log": bool(good.size and good.min() > 0 and float(good.max()) > 1e3 * float(good.min())),
     }
+
+
+def validation(call: Call) -> Json:
+    """A fit's validation losses, each at the training step before it. Many are thinned."""
+    losses = call.validation_losses.copy()
+    steps = sorted(losses)
+    width = max(1, math.ceil(len(steps) / _BUCKETS))
+    buckets = (steps[start : start + width] for start in range(0, len(steps), width))
+    # Each bucket's highest, so that one bad epoch stays in the picture.
+    shown = [max(bucket, key=losses.__getitem__) for bucket in buckets]
+    return {"x": shown, "y": [_rounded(losses[step]) for step in shown]}
+
+
+def _rounded(loss: float) -> float | None:
+    return float(f"{loss:.5g}") if math.isfinite(loss) else None
+
+
+def _spikes(run: Run, call: Call) -> list[int]:
+    """The numbers of the call's steps that have a finding of kind `loss_spike`."""
+    unrecorded = {concern.step for concern in call.concerns if concern.kind == "loss_spike"}
+    numbers = {
+        finding.step
+        for finding in run.known_findings
+        if finding.kind == "loss_spike" and finding.recorded and finding.recorded.owner is call
+    }
+    return sorted(step for step in numbers | unrecorded if step is not None)
 
 
 def skips(call: Call) -> list[Json]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tfinspect import history, progress
-from tfinspect.inspector import kernel, registry, samples
+from tfinspect.inspector import comparison, kernel, layers, registry, samples
 from tfinspect.inspector.inspection import Inspection, main_calls
 from tfinspect.inspector.overview import depth, timeline
 from tfinspect.inspector.tensor import heatmap, tensor
@@ -90,6 +90,9 @@ def _view(run: str, todo: list[Json], start: int, count: int, jumps: int | None)
             "undo_ignore": inspection.switches.undoable,
             "timeline": timeline(shown, inspection.call),
             "search": inspection.search.describe(),
+            "fix": inspection.fix.describe(),
+            "layers": inspection.layers.describe(),
+            "compared": comparison.is_comparison(shown),
             "active": shown.source.active,
             "busy": kernel.cell_runs_elsewhere(),
             "interrupted": any(call.interrupted for call in shown.calls),
@@ -149,12 +152,39 @@ def _model_user() -> str | None:
     """What is running now, and may be using a model."""
     if kernel.cell_runs_elsewhere():
         return "A cell"
+    if any(inspection.fix.progress for inspection in registry.prune().values()):
+        return "A search for a fix"
     return "A scan" if _is_scanning() else None
 
 
 def _scan(run: str) -> None:
     """Find all bad samples. That can take minutes, so the inspection stays unlocked."""
     registry.by_key(run).search.scan()
+
+
+def _find_fix(run: str) -> None:
+    """Try edits to the user's source. That takes seconds, so the inspection stays unlocked."""
+    registry.by_key(run).fix.search()
+
+
+def _measure(run: str) -> None:
+    registry.by_key(run).layers.measure()
+
+
+def _layer_grid(run: str, call: int, statistic: str) -> Json | None:
+    return layers.grid(registry.by_key(run).run.calls[call], statistic)
+
+
+def _layer_history(run: str, call: int, layer: str, statistic: str) -> Json:
+    return layers.history(registry.by_key(run).run.calls[call], layer, statistic)
+
+
+def _differences(run: str) -> Json | None:
+    return comparison.differences(registry.by_key(run).run)
+
+
+def _outputs(run: str, layer: str, window: Json) -> Json | None:
+    return comparison.outputs(registry.by_key(run).run, layer, window)
 
 
 def _samples(run: str) -> Json | None:
@@ -208,6 +238,12 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "resume": _resume,
     "restore": _restore,
     "scan": _scan,
+    "find_fix": _find_fix,
+    "measure": _measure,
+    "layer_grid": _layer_grid,
+    "layer_history": _layer_history,
+    "differences": _differences,
+    "outputs": _outputs,
     "samples": _samples,
     "given": _given,
     "recompute_given": _recompute_given,

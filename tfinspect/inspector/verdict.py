@@ -113,9 +113,16 @@ def describe(finding: Finding, run: Run) -> Json:
         "trail": _trail(finding.trail),
         "fix": finding.fix,
         "node": finding.dump.node_name if finding.dump else None,
+        "in_layers": path is not None and _is_about_a_layer(finding, run),
         "faulty_row": bool(finding.rows) and may_blame_samples(finding),
         "ignorable": path is not None and finding.kind == "non_finite" and not run.is_ignored(path),
     }
+
+
+def _is_about_a_layer(finding: Finding, run: Run) -> bool:
+    """Whether it is a difference or a warning, also one that `strict` has made an error."""
+    is_strict = any(finding.kind in call.strict for call in run.calls)
+    return finding.severity == "warning" or is_strict or finding.kind == "difference"
 
 
 def may_blame_samples(finding: Finding) -> bool:

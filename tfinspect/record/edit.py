@@ -22,16 +22,22 @@ class Edit:
     cell: int | None = None
     """The execution count of the notebook cell, if `file` is one."""
 
-    def __str__(self) -> str:
+    @property
+    def diff(self) -> list[tuple[str, str]]:
+        """Each line with its sign: `-` if it goes, `+` if it comes, and a space if it stays."""
         old, new = self.before.split("\n"), self.after.split("\n")
-        lines = [f"{Site(self.file, self.line, '', self.cell)}:"]
+        lines: list[tuple[str, str]] = []
         for tag, i, i_end, j, j_end in SequenceMatcher(None, old, new, False).get_opcodes():
             if tag == "equal":
-                lines += (f" {line}" for line in old[i:i_end])
+                lines += ((" ", line) for line in old[i:i_end])
             else:
-                lines += (f"-{line}" for line in old[i:i_end])
-                lines += (f"+{line}" for line in new[j:j_end])
-        return printable("\n".join([*lines, self.checked]))
+                lines += (("-", line) for line in old[i:i_end])
+                lines += (("+", line) for line in new[j:j_end])
+        return lines
+
+    def __str__(self) -> str:
+        place = f"{Site(self.file, self.line, '', self.cell)}:"
+        return printable("\n".join([place, *map("".join, self.diff), self.checked]))
 
     __repr__ = __str__
 
