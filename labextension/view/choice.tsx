@@ -1,3 +1,4 @@
+import { useMemo } from "preact/hooks";
 import { useInspection } from "./inspection";
 
 interface Props {
@@ -9,6 +10,16 @@ interface Props {
 }
 
 export function Choice({ label, value, options, onChange }: Props) {
+  // There may be hundreds, and a click repaints the view several times.
+  const items = useMemo(
+    () =>
+      options.map(([key, text]) => (
+        <option key={key} value={key}>
+          {text}
+        </option>
+      )),
+    [options],
+  );
   return (
     <select
       class="tfi-choice"
@@ -16,11 +27,7 @@ export function Choice({ label, value, options, onChange }: Props) {
       value={value}
       onChange={(event) => onChange(event.currentTarget.value)}
     >
-      {options.map(([key, text]) => (
-        <option key={key} value={key}>
-          {text}
-        </option>
-      ))}
+      {items}
     </select>
   );
 }

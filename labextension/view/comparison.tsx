@@ -167,24 +167,26 @@ function draw({ layers, tolerance }: Differences, width: number): Figure {
   const powers = [...sizes, tolerance].filter((size) => size > 0).map(Math.log10);
   if (!powers.length) powers.push(0);
   const [low, high] = [Math.floor(Math.min(...powers) - 0.3), Math.ceil(Math.max(...powers) + 0.1)];
+  const isInfinite = layers.map(({ whole, own }) => whole.size === null || own.size === null);
+  // What is infinite has no height, so it reaches a line of its own above the scale.
+  const top = isInfinite.includes(true) ? high + (high - low) / 4 : high;
   const x = [...layers.keys()];
   // The own part stands in front, so what shows above it was passed on.
   const bars = (part: "whole" | "own", marker: object): Data => ({
     type: "bar",
     x,
-    y: layers.map((layer) => layer[part].size ?? 10 ** high),
+    y: layers.map((layer) => layer[part].size ?? 10 ** top),
     width: layers.length > 60 ? 1 : Math.min(0.8, (60 * layers.length) / width),
     marker,
     hoverinfo: "skip",
   });
   const stripes = { shape: "/", fillmode: "overlay", fgcolor: "#fff", size: 6, solidity: 0.2 };
-  const isInfinite = layers.map(({ whole, own }) => whole.size === null || own.size === null);
   // It also takes the pointer, for the layers that have no bar too.
   const crosses: Data = {
     type: "scatter",
     mode: "markers",
     x,
-    y: x.map(() => 10 ** high),
+    y: x.map(() => 10 ** top),
     cliponaxis: false,
     marker: {
       symbol: "x-thin",
@@ -196,7 +198,7 @@ function draw({ layers, tolerance }: Differences, width: number): Figure {
     hoverinfo: "text",
   };
   const every = Math.ceil((high - low) / 5);
-  const tickvals = [];
+  const tickvals = top > high ? [10 ** top] : [];
   for (let power = high; power >= low; power -= every) tickvals.push(10 ** power);
   const line = { color: GREY, width: 1.5, dash: "dot" as const };
   return {
@@ -216,9 +218,9 @@ function draw({ layers, tolerance }: Differences, width: number): Figure {
       ),
       yaxis: axis({
         type: "log",
-        range: [low, high],
+        range: [low, top + (top - low) / 20],
         tickvals,
-        ticktext: tickvals.map((value) => brief(value)),
+        ticktext: tickvals.map((value, n) => (top > high && !n ? "∞" : brief(value))),
         ticklabelstandoff: 3,
       }),
       shapes: [{ type: "line", xref: "paper", x0: 0, x1: 1, y0: tolerance, y1: tolerance, line }],

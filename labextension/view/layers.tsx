@@ -136,6 +136,7 @@ function Charts({ grid, call, layers }: { grid: LayerGrid; call: number; layers:
   );
   const { value } = history;
   const cell = value?.cells[columnOf(value.spans, step)];
+  const options = useMemo(() => names.map((name, n): [string, string] => [`${n}`, name]), [names]);
   const left = width < 420 ? 72 : 120;
   const rowHeight = Math.max(1, Math.min(20, Math.floor(420 / paths.length)));
   const gridFigure = useCallback(
@@ -178,7 +179,7 @@ function Charts({ grid, call, layers }: { grid: LayerGrid; call: number; layers:
           <Choice
             label="Layer shown"
             value={`${row}`}
-            options={names.map((name, n) => [`${n}`, name])}
+            options={options}
             onChange={(to) => choose(+to)}
           />
         </div>

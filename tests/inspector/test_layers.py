@@ -106,6 +106,17 @@ def test_the_timeline_has_the_validation_losses_that_keras_reports(dead):
     assert shown == {"x": [7, 15], "y": pytest.approx(history["val_loss"], rel=1e-4)}
 
 
+def test_a_test_step_that_gives_a_loss_for_each_sample_has_their_mean():
+    class Custom(keras.Sequential):
+        def test_step(self, data):
+            return {"loss": data[1][:, 0]}
+
+    model, (x, y) = Custom([keras.layers.Dense(1)]), models.data(8)
+    model.compile("sgd", "mse")
+    run = models.watched_fit(model, x, y, validation_data=(x, y))
+    assert run.calls[0].validation_losses == {0: pytest.approx(y.mean())}
+
+
 def test_recorded_steps_are_measured_only_when_the_tab_asks():
     run = models.watched_fit(models.net(), *models.data())
     assert view(run)["layers"]["unmeasured"] == len(run.steps)

@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfinspect import guard
@@ -163,9 +164,9 @@ class KerasCall(Driver):
     def _note_validation_loss(self) -> None:
         """The last batch's logs have Keras's mean over all of them, which is its `val_loss`."""
         logs = self._last_logs
-        if self.fit and isinstance(logs, dict) and "loss" in logs:
+        if self.fit and not self.guard.failed and isinstance(logs, dict) and "loss" in logs:
             fit = self.fit.call
-            fit.validation_losses[max(0, fit.step_count - 1)] = float(logs["loss"])
+            fit.validation_losses[max(0, fit.step_count - 1)] = float(np.mean(logs["loss"]))
 
     def withdraw(self) -> None:
         """Give way to a watcher further in, before the first step."""
