@@ -245,7 +245,10 @@ class Run:
                 (step.order, step.symptom is None, source.is_replayed(step))
                 for step in source.steps
             ),
-            tuple((*_SHOWN_FIELDS(call), len(call.skipped)) for call in source.calls),
+            tuple(
+                (*_SHOWN_FIELDS(call), len(call.skipped), len(call.validation_losses))
+                for call in source.calls
+            ),
             tuple((len(steps), max(steps, default=0)) for steps in measured),
         )
 

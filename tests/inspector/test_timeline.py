@@ -3,7 +3,7 @@ from array import array
 import keras
 import numpy as np
 
-from tests.models import Apply, spoilt, watched_predict
+from tests.models import Apply, data, net, spoilt, watched_fit, watched_predict
 from tfinspect.inspector.overview import curve, skips, timeline, validation
 from tfinspect.record import Call
 
@@ -39,3 +39,10 @@ def test_many_validations_are_thinned_and_keep_their_worst():
     thinned = validation(Call("fit", "net", validation_losses=losses))
     assert len(thinned["x"]) <= 300
     assert thinned["y"][thinned["x"].index(12_340)] == 9
+
+
+def test_the_views_are_told_of_a_validation_loss_that_comes_after_its_last_step():
+    run = watched_fit(net(), *data(8))
+    before = run.revision
+    run.calls[0].validation_losses[0] = 1.0
+    assert run.revision != before
