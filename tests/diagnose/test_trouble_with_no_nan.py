@@ -95,7 +95,7 @@ def test_a_spike_from_one_sample(compiling):
 
 
 def test_a_spike_from_an_update():
-    rates = keras.callbacks.LearningRateScheduler(lambda epoch: [0.05, 50.0][epoch])
+    rates = keras.callbacks.LearningRateScheduler(lambda epoch: [0.05, 15.0][epoch])
     run = fit(net(head()), X[:384], Y[:384], epochs=2, callbacks=[rates])
     spike = found(run, "loss_spike")
     assert (spike.step, spike.cause, spike.rows) == (13, "divergence", None)

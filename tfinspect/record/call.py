@@ -37,7 +37,7 @@ class Interruption:
     """Whether they gave a NaN, and not only infinities."""
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class Call:
     """What is known of one call: its model, how far it got, and what was done to it.
 

@@ -52,8 +52,10 @@ class Subjects:
         names = (frame.f_code.co_filename for frame in stack.frames(sys._getframe()))
         self.files.update(dict.fromkeys(filter(sites.is_users, names)))
         subject = self.of(call)
-        if subject and call.kind == "function" and job.concrete and not subject.args:
-            data, parts = job.batch().data, job.batch().parts
+        data, parts = job.batch().data, job.batch().parts
+        # One turn of a loop over a dataset has no arguments with which to call the function again.
+        is_whole_call = call.kind == "function" and isinstance(data, tuple | list)
+        if subject and is_whole_call and job.concrete and not subject.args:
             last = data[-1] if data and isinstance(data[-1], dict) else {}
             kwargs = last if all(parts.get(key) is value for key, value in last.items()) else {}
             subject = Subject(subject.runs, tuple(data[:-1] if kwargs else data), kwargs)

@@ -26,11 +26,15 @@ T = TypeVar("T")
 
 _DTYPE = re.compile(r"b?float16|float32|float64|float[468]_e\w+|(?!b?float)\w+")
 
+_BYTES_PER_CALL = 1000
+"""About what a call takes with its empty lists and dicts, which a file may leave out."""
+
 
 def load(path: PathLike, max_bytes: int = MAX_BYTES) -> tuple[Source, tuple[str, ...]]:
     """The record and the ignored layers. Raises `ArchiveError` for a file that it refuses."""
     with reading(path, max_bytes) as reader:
         run = decode(RunFile, reader.read_json(RUN))
+        reader.spend(_BYTES_PER_CALL * len(run.calls))
         source = SavedSource([decode(Call, call) for call in run.calls], int(run.memory))
         arrays = ArrayReader(reader)
         for position in range(run.step_count):
