@@ -422,6 +422,8 @@ def _how_apart(
 def _apart(size: float, agree: bool) -> str:
     if not size:
         return "are the same"
+    if not math.isfinite(size):
+        return "still differ, and one side's are not finite"
     return f"agree to {number(size)}" if agree else f"still differ by {number(size)}"
 
 
