@@ -11,6 +11,7 @@ from IPython.core.error import UsageError
 from keras import layers
 
 import tfinspect
+from tests.models import two_replicas
 from tfinspect.magic.arguments import parse
 
 RNG = np.random.default_rng(0)
@@ -116,7 +117,7 @@ def test_a_mirrored_weight_counts_once_and_its_gradients_add_up():
             model.fit(X * 1.0, Y * 1.0, batch_size=40, shuffle=False, verbose=0)
         return run.layers()[["weight_norm", "gradient_norm", "update_ratio"]]
 
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+    with two_replicas().scope():
         mirrored = measured()
     np.testing.assert_allclose(mirrored, measured(), 1e-4, equal_nan=False)
 

@@ -147,7 +147,7 @@ class _Slot(NamedTuple):
 
     weight: str
     kind: str
-    """The last words of the rest of its path, such as `adam_momentum`. Any before are scopes."""
+    """The last word of the rest of its path, such as `momentum`. Any before are scopes."""
 
 
 def _by_owner(shapes: Shapes) -> tuple[dict[str, list[str]], dict[str, _Slot]]:
@@ -163,7 +163,7 @@ def _by_owner(shapes: Shapes) -> tuple[dict[str, list[str]], dict[str, _Slot]]:
             layers[(name.rpartition("/")[0] or name) + namesake].append(path)
         else:
             rest = re.sub(r"_\d+", "", flat[path].replace(flat[weight], "_")).strip("_")
-            slots[path] = _Slot(weight, "_".join(rest.split("_")[-2:]))
+            slots[path] = _Slot(weight, rest.rpartition("_")[2])
     return layers, slots
 
 
