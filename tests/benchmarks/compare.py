@@ -3,10 +3,11 @@
 import json
 import os
 import resource
-import statistics
 import subprocess
 import sys
 import time
+
+from tests.benchmarks.resnet import side_by_side
 
 ROUNDS = 5
 
@@ -41,16 +42,7 @@ def in_new_process(side):
 
 
 def main(rounds=ROUNDS):
-    results = {"predict": [], "compare": [], "control": []}
-    for number in range(rounds):
-        for side in list(results)[:: -1 if number % 2 else 1]:
-            results[side].append(in_new_process(side))
-            print("{}: {:.1f} s, {:.2f} GiB".format(side, *results[side][-1]), file=sys.stderr)
-    seconds, peak = map(statistics.median, zip(*results.pop("predict"), strict=True))
-    print(f"Two ResNet-50s, first predict | {seconds:.1f} s | {peak:.2f} GiB")
-    for side, measured in results.items():
-        own_seconds, own_peak = map(statistics.median, zip(*measured, strict=True))
-        print(f"Two ResNet-50s, {side} | {own_seconds / seconds:.2f} | {own_peak - peak:+.2f} GiB")
+    side_by_side("Two ResNet-50s", "first predict", "compare", in_new_process, rounds)
 
 
 if __name__ == "__main__":

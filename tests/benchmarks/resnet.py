@@ -54,17 +54,22 @@ def in_new_process(side):
     return ended - began, peak / 2**20
 
 
-def main(rounds=ROUNDS):
-    results = {"plain": [], "watched": [], "control": []}
+def side_by_side(title, baseline, measured_side, in_new_process, rounds):
+    """Print the baseline's time and peak memory, then those of the others against it."""
+    results = {baseline: [], measured_side: [], "control": []}
     for number in range(rounds):
         for side in list(results)[:: -1 if number % 2 else 1]:
             results[side].append(in_new_process(side))
             print("{}: {:.1f} s, {:.2f} GiB".format(side, *results[side][-1]), file=sys.stderr)
-    seconds, peak = map(statistics.median, zip(*results.pop("plain"), strict=True))
-    print(f"ResNet-50, plain | {seconds:.1f} s | {peak:.2f} GiB")
+    seconds, peak = map(statistics.median, zip(*results.pop(baseline), strict=True))
+    print(f"{title}, {baseline} | {seconds:.1f} s | {peak:.2f} GiB")
     for side, measured in results.items():
         own_seconds, own_peak = map(statistics.median, zip(*measured, strict=True))
-        print(f"ResNet-50, {side} | {own_seconds / seconds:.2f} | {own_peak - peak:+.2f} GiB")
+        print(f"{title}, {side} | {own_seconds / seconds:.2f} | {own_peak - peak:+.2f} GiB")
+
+
+def main(rounds=ROUNDS):
+    side_by_side("ResNet-50", "plain", "watched", in_new_process, rounds)
 
 
 if __name__ == "__main__":
