@@ -80,7 +80,7 @@ def _in_gradient(birth: Birth, dump: Dump) -> str:
     forward = dump.node.forward_op or ""
     gradient = facts_of(forward).gradient
     if gradient and not birth.parents and not _gets_large_gradient(birth, dump):
-        return gradient[0]
+        return gradient
     text = _in_op(birth, dump)
     if not text.startswith(dump.op_type):
         text = text[0].lower() + text[1:]

@@ -97,8 +97,8 @@ class OpFacts:
     """Which output elements an input element can affect."""
     causes: tuple[Failure, ...] = ()
     """The ways in which it makes a NaN or an infinity. The first that fits is told to the user."""
-    gradient: tuple[str, str] | None = None
-    """Why its gradient fails where the op itself is finite, and how to mend its operand."""
+    gradient: str | None = None
+    """Why its gradient fails where the op itself is finite."""
     passes: Passes | None = None
     """What kind of arithmetic it is. The search for a cause follows a value back by this."""
     accepts: Accepts | None = None

@@ -12,11 +12,9 @@ def _always(a: float, b: float) -> bool:
     return True
 
 
-_FLOOR = "keras.ops.maximum(x, {tiny})"
-_POSITIVE = Accepts(0, guard=_FLOOR)
+_POSITIVE = Accepts(0, guard="keras.ops.maximum(x, {tiny})")
 _DIVISOR = Accepts(guard="keras.ops.divide_no_nan")
 _UNIT = Accepts(-1, 1, "keras.ops.clip(x, -{near_one}, {near_one})")
-_UNDER_ROOT = "add a small constant under the root, as in sqrt(x + {tiny})"
 
 _LOG = (
     Failure(lambda a, b: a == 0, "The log of 0{rows} is -inf."),
@@ -28,12 +26,9 @@ _DIVIDE = (
     Failure(lambda a, b: math.isinf(a) and math.isinf(b), "It divides {a} by {b}{rows}."),
     Failure(_always, "Dividing {a} by {b}{rows} goes beyond {limit}."),
 )
-_DIVISOR_SLOPE = (
-    "The divisor is 0 or close to it{rows}.",
-    "keep the divisor's size at {tiny} or more before dividing",
-)
+_DIVISOR_SLOPE = "The divisor is 0 or close to it{rows}."
 _ROOT = Failure(lambda a, b: a < 0, "The square root of a negative number, {a}{rows}, is NaN.")
-_ROOT_SLOPE = ("The square root is taken of 0{rows}, where its slope is infinite.", _UNDER_ROOT)
+_ROOT_SLOPE = "The square root is taken of 0{rows}, where its slope is infinite."
 _EXP = Failure(_always, "The exponential of {a}{rows} goes beyond {limit}.")
 _BOTH_INFINITE = Failure(
     lambda a, b: math.isinf(a) and math.isinf(b),
@@ -46,27 +41,17 @@ _POWER = (
     ),
     Failure(lambda a, b: a == 0, "0 to the power {b}{rows} divides by 0."),
 )
-_POWER_SLOPE = (
-    "The base is 0 or close to it{rows}, and the gradient raises it to a negative power.",
-    "build a whole power by multiplying, as in x * x; for any other, add {tiny} to the base",
-)
+_POWER_SLOPE = "The base is 0 or close to it{rows}, and the gradient raises it to a negative power."
 _SOFTMAX = (
     Failure(lambda a, b: b == -math.inf, "Every score{rows} is -inf, so softmax divides 0 by 0."),
     Failure(lambda a, b: b == math.inf, "A score{rows} is +inf, so softmax computes inf - inf."),
 )
 _OUTSIDE_UNIT = Failure(_always, "It is finite only between -1 and 1, and gets {a}{rows}.")
-_UNIT_SLOPE = (
-    "Its argument is 1 or -1{rows}, where its slope is infinite.",
-    f"keep the argument just inside them, with {_UNIT.guard}",
-)
-_PHASE_SLOPE = (
-    "The angle is taken of exactly 0{rows}, where it has no slope.",
-    "add a small constant such as 0.01 to the value before taking its angle",
-)
+_UNIT_SLOPE = "Its argument is 1 or -1{rows}, where its slope is infinite."
+_PHASE_SLOPE = "The angle is taken of exactly 0{rows}, where it has no slope."
 _SINGULAR = (Failure(_always, "The matrix{rows} is singular or not positive definite."),)
 _SPECTRUM_SLOPE = (
-    "The matrix{rows} has equal or zero singular values, where the slope is undefined.",
-    "add a little noise to the matrix",
+    "The matrix{rows} has equal or zero singular values, where the slope is undefined."
 )
 _NO_ALIGNMENT = Failure(
     _always,
@@ -145,7 +130,7 @@ OPS: dict[str, OpFacts] = {
         "quotient",
         _ROOT,
         Failure(_always, "It divides 1 by the square root of {a}{rows}."),
-        gradient=("The argument is so near 0{rows} that its slope overflows.", _UNDER_ROOT),
+        gradient="The argument is so near 0{rows} that its slope overflows.",
         accepts=_POSITIVE,
         monotonic=True,
     ),
@@ -157,10 +142,7 @@ OPS: dict[str, OpFacts] = {
     "Log": _each(
         None,
         *_LOG,
-        gradient=(
-            "The log is taken of 0 or nearly 0{rows}, where its slope is infinite.",
-            f"keep the argument positive, with {_FLOOR}",
-        ),
+        gradient="The log is taken of 0 or nearly 0{rows}, where its slope is infinite.",
         accepts=_POSITIVE,
         monotonic=True,
     ),
@@ -189,10 +171,7 @@ OPS: dict[str, OpFacts] = {
     "Acosh": _each(
         None,
         Failure(_always, "acosh needs at least 1, and gets {a}{rows}."),
-        gradient=(
-            "Its argument is 1{rows}, where its slope is infinite.",
-            "keep the argument above 1, with keras.ops.maximum(x, 1 / {near_one})",
-        ),
+        gradient="Its argument is 1{rows}, where its slope is infinite.",
         accepts=Accepts(1, guard="keras.ops.maximum(x, 1 / {near_one})"),
         monotonic=True,
     ),
