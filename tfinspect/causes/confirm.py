@@ -127,7 +127,9 @@ def _usual_size(trace: Trace) -> float:
     """How large the step's results may be expected to be: as its losses so far, or its data."""
     step = trace.dumps[0].step
     losses = np.abs(np.array(step.owner.losses[: step.number], np.float64))
-    sizes = [1.0, *(float(np.median(some)) for some in [losses[np.isfinite(losses)]] if some.size)]
+    finite = losses[np.isfinite(losses)]
+    sizes = [float(np.median(finite))] if finite.size else []
     sizes += (min(dump.summary.peak, 1e15) ** 2 for dump in trace.dumps if dump.node.is_given)
     results = (harm.dump for harm in trace.harms if harm.dump is not None and not harm.ruins)
-    return max(*sizes, *(trace.dumps[index].summary.peak for index in results), 1.0)
+    sizes += (trace.dumps[index].summary.peak for index in results)
+    return max([1.0, *sizes])

@@ -37,11 +37,11 @@ def checks(bench: Bench, birth: Birth, earlier: Callable[[int], State | None]) -
     can_train = bench.executable.reruns_exactly and bench.executable.outline.loss is not None
     if not (cured and can_train) or divergence.has_fallen(step, began):
         return
-    # Scaled data calls for a new start, since the weights have grown to suit the large values.
-    first = _without_rates(earlier(0) or state, bench, step)
     # Training on one batch tells nothing unless it diverges as the real fit did.
     if _learns(bench, state):
         return
+    # Scaled data calls for a new start, since the weights have grown to suit the large values.
+    first = _without_rates(earlier(0) or state, bench, step)
     for attempts, start in ((_scalings(step), first), (_lower_rates(step), state)):
         working = (words for words, changes in attempts if _learns(bench, start, changes))
         if advice := next(working, None):

@@ -237,11 +237,11 @@ class Result:
     def _is_worth_a_replay(self) -> bool:
         """False if the quick run has shown that the step's only fault is still there."""
         trace = self._bench.trace
+        if trace.rewritten or self._bench.is_long:
+            return False
         firsts = [f for f in trace.faults if isinstance(f, Birth) and not f.parents]
         names = {trace.dumps[birth.dump].node_name for birth in firsts}
         is_whole = all(not birth.dropped and birth.source != "constant" for birth in firsts)
-        if trace.rewritten or self._bench.is_long:
-            return False
         if not (len(firsts) == len(names) == 1 and is_whole):
             return True
         if not self._reruns:
