@@ -8,6 +8,7 @@ BENCHMARKS = {
     "steps": ("steps", "main"),
     "modes": ("steps", "modes"),
     "loop": ("steps", "loop"),
+    "every": ("every", "main"),
     "skip": ("skip", "main"),
     "copies": ("copies", "main"),
     "resnet": ("resnet", "main"),

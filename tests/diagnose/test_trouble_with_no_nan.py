@@ -74,6 +74,25 @@ def test_the_layer_that_keeps_a_model_from_learning(cause, settings):
     assert run.findings[-1] == finding
 
 
+def test_a_penalty_that_leaves_a_trace_of_the_signal():
+    hidden = layers.Dense(32, name="hidden", kernel_regularizer=keras.regularizers.L1(5.0))
+    run = fit(net(hidden, head(), optimizer=optimizers.Adam(0.02)), epochs=10)
+    assert found(run, "not_learning").cause == "penalty"
+
+
+@pytest.mark.parametrize(("factor", "words"), [(1e-5, "scale the inputs up"), (0, "x is 0 in")])
+def test_inputs_that_carry_no_signal(factor, words):
+    run = fit(net(layers.Dense(8), head()), abs(X * factor), abs(X[:, :1]), epochs=6)
+    assert words in str(found(run, "not_learning"))
+
+
+def test_a_signal_that_fades_in_frozen_layers():
+    fading = [(layers.Rescaling(0.1), layers.BatchNormalization(trainable=False)) for _ in range(5)]
+    finding = found(fit(net(*sum(fading, ()), head()), epochs=6), "not_learning")
+    assert finding.cause == "signal"
+    assert "frozen batch normalization" in finding.fix
+
+
 @pytest.mark.filterwarnings("ignore:The model does not have any trainable weights")
 def test_nothing_is_trainable():
     model = net(head(trainable=False, kernel_initializer="zeros"))
@@ -125,9 +144,12 @@ def test_one_wrong_answer_of_a_good_model_is_at_most_a_mild_spike():
     assert not leap(3.0).is_mild
 
 
-def test_validation_on_another_scale():
-    run = fit(net(head()), epochs=2, validation_data=(X[:64] * 255, Y[:64]))
-    assert found(run, "validation_gap").cause == "data"
+@pytest.mark.parametrize(("x", "y", "part"), [(255, 1, "inputs"), (1, 255, "targets")])
+def test_validation_on_another_scale(x, y, part):
+    run = fit(net(head()), epochs=2, validation_data=(X[:64] * x, Y[:64] * y))
+    finding = found(run, "validation_gap")
+    assert finding.cause == "data"
+    assert f"scale the validation {part}" in finding.fix
 
 
 def test_validation_cut_from_sorted_data():

@@ -21,6 +21,8 @@ CLOSED = 0.6
 """The fraction of the gap that an experiment must close."""
 OTHER_SCALE = 3.0
 """The ratio of two spreads, or the distance of two means in spreads, that is another scale."""
+OTHER_TARGET_SCALE = 10.0
+"""The same for targets, which sorted data takes some way apart on one scale."""
 OTHER_MIX = 0.35
 """The fraction of the targets that must be of other classes, beyond what chance gives."""
 LITTLE_OVERLAP = 0.25
@@ -52,7 +54,10 @@ def validation_gap(
         fix="",
     )
     gap = _Gap(fit, held, seen, losses[1])
-    return gap.other_scale() or gap.statistics() or gap.other_mix(is_split)
+    found = gap.other_scale("x", OTHER_SCALE) or gap.statistics()
+    # The two parts of one array are on one scale, however far apart their targets are.
+    found = found or (None if is_split else gap.other_scale("y", OTHER_TARGET_SCALE))
+    return found or gap.other_mix(is_split)
 
 
 class _Gap:
@@ -101,8 +106,9 @@ class _Gap:
         checks = (Check("cause", change, cured=True, sound=True),)
         return replace(self._seen, checks=checks, **fields)  # type: ignore[arg-type]
 
-    def other_scale(self) -> Concern | None:
-        for name, ours, theirs in self._shared("x"):
+    def other_scale(self, part: str, ratio: float) -> Concern | None:
+        what = "inputs" if part == "x" else "targets"
+        for name, ours, theirs in self._shared(part):
             if ours.dtype.kind != "f" or len(theirs) < 8:
                 continue
             width = ours.shape[-1] if ours.ndim > 1 else 1
@@ -110,7 +116,7 @@ class _Gap:
             for axis in (None, 0):  # As a whole, and then column by column.
                 mean, std, own_mean, own_std = a.mean(axis), a.std(axis), b.mean(axis), b.std(axis)
                 wide, narrow = np.maximum(std, own_std), np.minimum(std, own_std)
-                is_off = (wide > OTHER_SCALE * narrow) | (abs(mean - own_mean) > OTHER_SCALE * std)
+                is_off = (wide > ratio * narrow) | (abs(mean - own_mean) > ratio * std)
                 # A column that is mostly one value owes its spread to a few samples.
                 quartiles = (np.percentile(each, [25, 75], axis=axis) for each in (a, b))
                 varies = np.all([high > low for low, high in quartiles], axis=0) | (axis is None)
@@ -136,7 +142,7 @@ class _Gap:
                     why=f"{name} runs from {b.min():.3g} to {b.max():.3g} in validation, but from "
                     f"{a.min():.3g} to {a.max():.3g} in training. On training's scale, "
                     f"validation's loss is {loss:.3g}.",
-                    fix="scale the validation inputs as the training inputs are scaled.",
+                    fix=f"scale the validation {what} as the training {what} are scaled.",
                 )
         return None
 

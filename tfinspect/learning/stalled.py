@@ -3,6 +3,8 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -38,6 +40,8 @@ FLAT = 1e-3
 """An output that other samples change by less than this fraction does not depend on them."""
 CRUSHED = 0.1
 """Weights that have shrunk to this fraction of their first size are held at 0."""
+TINY = 0.01
+"""Inputs that change the first weighted layer's output by less than this may be too small."""
 
 _TRIAL_STEPS = 60
 _BY_HEART_STEPS = 150
@@ -65,7 +69,7 @@ def not_learning(lab: Lab) -> Concern | None:
     if not (has_backward or lab.call.kind == "fit") or not (targets := _targets(lab)):
         return None
     pairing = lab.pairing(lab.latest_state(), lab.batches, targets, LEAST_GAIN)
-    if pairing is None or not _is_no_better(pairing) or not _are_compared(lab.step, targets):
+    if pairing is None or not pairing.gain < LEAST_GAIN or not _are_compared(lab.step, targets):
         return None
     losses = lab.call.losses[-(len(lab.call.losses) // 4) :]
     seen = Concern(
@@ -79,7 +83,7 @@ def not_learning(lab: Lab) -> Concern | None:
         step=lab.step.number,
         epoch=lab.step.epoch,
     )
-    return _Search(lab, targets, seen).explained()
+    return _Search(lab, targets, seen).explained(_is_no_better(pairing))
 
 
 def _targets(lab: Lab) -> list[str]:
@@ -92,10 +96,9 @@ def _targets(lab: Lab) -> list[str]:
 
 
 def _is_no_better(pairing: Pairing) -> bool:
+    """Whether a small gain is surely small, and no clear effect."""
     gap = pairing.others - pairing.own
-    is_small = (
-        pairing.gain < LEAST_GAIN and gap + 2 * pairing.error < 2 * LEAST_GAIN * pairing.others
-    )
+    is_small = gap + 2 * pairing.error < 2 * LEAST_GAIN * pairing.others
     # A constant in the loss, as in a Poisson likelihood, makes any gain a small fraction.
     is_clear = gap > CLEAR_EFFECT * pairing.error * math.sqrt(pairing.rows) and pairing.gain > 2e-3
     return is_small and not is_clear
@@ -115,6 +118,14 @@ def _is_before_gradients(dump: Dump) -> bool:
     return dump.phase in ("input", "forward", "loss")
 
 
+class _Response(NamedTuple):
+    """One layer's output, with how much other inputs change it and with its own size."""
+
+    output: Dump
+    change: float
+    size: float
+
+
 class _Search:
     """Tries one reason after another, and remembers those that it has ruled out."""
 
@@ -131,10 +142,12 @@ class _Search:
             if is_trained and dump.phase == "forward" and dump.layer_path:
                 self._reads.setdefault(path, dump)
 
-    def explained(self) -> Concern:
-        reasons = self._frozen, self._penalty, self._equal_weights, self._lost_signal
-        concern = next(filter(None, (reason() for reason in reasons)), None) or self._unknown()
-        return replace(concern, checks=tuple(self._checks))
+    def explained(self, is_sure: bool) -> Concern | None:
+        """Unless it `is_sure` that the model has learnt nothing, only a cure is evidence enough."""
+        cures = self._penalty, self._equal_weights
+        reasons = (self._frozen, *cures, self._lost_signal, self._unknown) if is_sure else cures
+        concern = next(filter(None, (reason() for reason in reasons)), None)
+        return concern and replace(concern, checks=tuple(self._checks))
 
     def _frozen(self) -> Concern | None:
         if self._lab.call.kind != "fit" or self._lab.call.trainable or self._reads:
@@ -204,31 +217,55 @@ class _Search:
         )
 
     def _lost_signal(self) -> Concern | None:
-        changes = self._changes_by_layer()
-        flat = None
-        for at, (dump, change, own) in reversed(list(enumerate(changes))):
+        responses, flat = self._responses, None
+        for at, response in reversed(list(enumerate(responses))):
             # What rounding leaves of a large change counts as none.
-            earlier = min(1.0, max((other for _, other, _ in changes[:at]), default=0.0))
-            if change > FLAT * max(own, earlier / 10):
+            earlier = min(1.0, max((other.change for other in responses[:at]), default=0.0))
+            if response.change > FLAT * max(response.size, earlier / 10):
                 break
-            flat = dump, change, own
+            flat = response
         if flat is None:
             return None
-        dump, change, own = flat
         self._checks.append(Check("cause", "with other samples as the inputs", cured=False))
+        why = (
+            "from this layer on, the output no longer depends on the sample. Other inputs change "
+            f"this layer's output by {flat.change:.2g}, at a size of {flat.size:.2g}."
+        )
         fix = "look at what this layer receives, and at its activation, its axis and its weights."
+        before = responses[: responses.index(flat)]
+        strongest = max(before, key=lambda each: each.change, default=flat)
+        if flat.change and before and before[-1].change < strongest.change / 30:
+            why = (
+                "the signal fades on its way, and from this layer on next to none is left. Other "
+                f'inputs change the output of "{strongest.output.layer}" by {strongest.change:.2g}, '
+                f"and this layer's by {flat.change:.2g}."
+            )
+            fix = "look at the activations and initializers between the two, or add normalization."
+            if self._has_unset_statistics():
+                fix = (
+                    "look at the frozen batch normalization layers, which still have their initial "
+                    "statistics and so normalize nothing. Load trained weights, or unfreeze them."
+                )
+        elif not before and (same := self._same_inputs()):
+            why = f"{same} in every sample looked at, so no output can depend on the sample."
+            fix = "look at how the inputs are made, as for an integer division or a cast."
         return replace(
             self._seen,
             cause="signal",
-            layer_path=dump.layer_path,
-            site=dump.node.site,
-            why="from this layer on, the output no longer depends on the sample. Other inputs "
-            f"change this layer's output by {change:.2g}, at a size of {own:.2g}.",
-            fix=self._lower_rate() or fix,
+            layer_path=flat.output.layer_path,
+            site=flat.output.node.site,
+            why=why,
+            fix=self._lower_rate() or self._larger_inputs() or fix,
         )
 
-    def _changes_by_layer(self) -> list[tuple[Dump, float, float]]:
-        """Each layer's output in order, with how much other inputs change it, and its size."""
+    def _has_unset_statistics(self) -> bool:
+        state = self._lab.latest_state()
+        variances = [value for path, value in state.items() if path.endswith("/moving_variance")]
+        return bool(variances) and all((numbers(value) == 1).all() for value in variances)
+
+    @cached_property
+    def _responses(self) -> list[_Response]:
+        """How each layer's output answers to other inputs, in the order of the layers."""
         lab, ran = self._lab, self._batches[0]
         if ran.job.executable is not lab.latest.executable:
             return []
@@ -238,7 +275,8 @@ class _Search:
         for dump in sorted(reached, key=lambda dump: dump.index):
             readers = (d for d in dump.consumers if d.phase in ("forward", "loss"))
             leaves_layer = any(reader.layer_path != dump.layer_path for reader in readers)
-            if dump.layer_path and "float" in dump.dtype and leaves_layer:
+            # An RNN's cell runs in a loop, and the layer around it gives the output.
+            if dump.layer_path and "float" in dump.dtype and leaves_layer and not dump.iterations:
                 outputs.pop(dump.layer_path, None)
                 outputs[dump.layer_path] = dump
         bench = lab.bench(ran, lab.latest_state())
@@ -253,7 +291,37 @@ class _Search:
             for d in outputs.values()
             if d in own and d in other
         )
-        return [(dump, size(a - b), size(a)) for dump, a, b in pairs if a.shape == b.shape]
+        return [_Response(d, size(a - b), size(a)) for d, a, b in pairs if a.shape == b.shape]
+
+    def _same_inputs(self) -> str | None:
+        """The input's name and value, if it is the only one and the same in all the samples."""
+        seen = set()
+        for ran in self._batches:
+            leaves = batch.leaves(ran.job.batch().parts)
+            inputs = [leaf for leaf in leaves if leaf.name not in self._targets]
+            arrays = arrays_of(inputs)
+            if len(inputs) != 1 or not arrays:
+                return None
+            seen |= {arrays[0].min().item(), arrays[0].max().item()}
+        return f"{inputs[0].name} is {seen.pop():.3g}" if len(seen) == 1 else None
+
+    def _larger_inputs(self) -> str | None:
+        """The advice to scale the inputs up, if a new start then learns."""
+        trained = {read.layer_path for read in self._reads.values()}
+        first = next((each for each in self._responses if each.output.layer_path in trained), None)
+        inputs = [d for d in roles.parts_with(self._lab.step, "input") if "float" in d.dtype]
+        if first is None or not 0 < first.change < TINY or not inputs:
+            return None
+        factor = float(f"{1 / first.change:.1g}")
+        changes = [Tensor(dump, lambda values: values * factor) for dump in inputs]
+        words = f"with inputs {factor:,g} times as large"
+        if not (gain := self._gain_after(words, self._lab.first_state(), changes=changes)):
+            return None
+        return (
+            f"scale the inputs up, and look at whether they are divided twice. Other samples change "
+            f'the output of "{first.output.layer}" by only {first.change:.2g}. In {_TRIAL_STEPS} '
+            f"steps {words}, {gain}."
+        )
 
     def _lower_rate(self) -> str | None:
         """The advice to lower the learning rate, if a new start then learns."""
@@ -271,6 +339,8 @@ class _Search:
 
     def _unknown(self) -> Concern:
         lab = self._lab
+        if advice := self._larger_inputs():
+            return replace(self._seen, why="the inputs are too small to count.", fix=advice)
         if advice := self._lower_rate():
             return replace(self._seen, why="not known, but the learning rate matters.", fix=advice)
         why = "not known. No layer was found that loses the signal, or whose weights are stuck."
