@@ -84,6 +84,17 @@ def test_divergence(kernel):
     assert error < 0.8 * guess
 
 
+def test_not_learning(kernel):
+    shown = run_notebook(kernel, "not_learning")
+    stuck, fixed = verdicts(shown)
+    assert "The model is not learning" in stuck
+    assert "a learning rate of 0.001" in stuck
+    assert "No errors" in fixed
+    first, last = kernel.evaluate("zeros['shapes'].iloc[[0, -1]].tolist()")
+    assert first < 0.8 < 0.99 < last
+    assert numbers(shown[-1])[-1] > 85
+
+
 def test_bad_records(kernel):
     shown = run_notebook(kernel, "bad_records")
     failed, fixed = verdicts(shown)

@@ -234,11 +234,12 @@ class _Search:
         fix = "look at what this layer receives, and at its activation, its axis and its weights."
         before = responses[: responses.index(flat)]
         strongest = max(before, key=lambda each: each.change, default=flat)
-        if flat.change and before and before[-1].change < strongest.change / 30:
+        fades = bool(flat.change and before and before[-1].change < strongest.change / 30)
+        if fades:
             why = (
                 "the signal fades on its way, and from this layer on next to none is left. Other "
-                f'inputs change the output of "{strongest.output.layer}" by {strongest.change:.2g}, '
-                f"and this layer's by {flat.change:.2g}."
+                f'inputs change the output of "{strongest.output.layer}" by '
+                f"{strongest.change:.2g}, and this layer's by {flat.change:.2g}."
             )
             fix = "look at the activations and initializers between the two, or add normalization."
             if self._has_unset_statistics():
@@ -255,7 +256,7 @@ class _Search:
             layer_path=flat.output.layer_path,
             site=flat.output.node.site,
             why=why,
-            fix=self._lower_rate() or self._larger_inputs() or fix,
+            fix=self._lower_rate() or (None if fades else self._larger_inputs()) or fix,
         )
 
     def _has_unset_statistics(self) -> bool:
@@ -318,9 +319,9 @@ class _Search:
         if not (gain := self._gain_after(words, self._lab.first_state(), changes=changes)):
             return None
         return (
-            f"scale the inputs up, and look at whether they are divided twice. Other samples change "
-            f'the output of "{first.output.layer}" by only {first.change:.2g}. In {_TRIAL_STEPS} '
-            f"steps {words}, {gain}."
+            "scale the inputs up, and look at whether they are divided twice. Other samples "
+            f'change the output of "{first.output.layer}" by only {first.change:.2g}. In '
+            f"{_TRIAL_STEPS} steps {words}, {gain}."
         )
 
     def _lower_rate(self) -> str | None:
