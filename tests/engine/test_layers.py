@@ -12,6 +12,7 @@ from keras import layers
 
 import tfinspect
 from tests.models import two_replicas
+from tfinspect.experiment import summaries
 from tfinspect.magic.arguments import parse
 
 RNG = np.random.default_rng(0)
@@ -136,6 +137,31 @@ def test_training_is_unchanged_and_old_steps_are_thinned():
 def test_a_bad_value_is_refused(every):
     with pytest.raises((TypeError, ValueError), match="`every` must be"):
         tfinspect.capture(every=every)
+
+
+@pytest.mark.parametrize("often", [False, True])
+def test_an_accelerator_gives_the_same_summaries_as_the_host(often, monkeypatch):
+    normal = RNG.normal(size=70_000)
+    arrays = [normal, normal * 5e37, normal * 1e-25, normal + 1e3, [2, 2], [0, 1, np.nan], [np.inf]]
+    tensors = [tf.constant(array, tf.float32) for array in arrays]
+    arguments = tensors, tensors, [tensors[:2]], often
+    rows, squares = summaries.Summariser().run(*arguments)
+    monkeypatch.setattr(summaries, "is_on_host", lambda tensor: False)
+    their_rows, their_squares = summaries.Summariser().run(*arguments)
+    np.testing.assert_allclose(rows[:, :6], their_rows[:, :6], 1e-3)
+    np.testing.assert_allclose(rows[:, 6:], their_rows[:, 6:], atol=30)
+    np.testing.assert_allclose(squares, their_squares, 1e-5)
+
+
+def test_a_nan_gradient_is_told_from_a_missing_one():
+    head = layers.Dense(1, name="head", kernel_initializer="zeros")
+    model = keras.Sequential([keras.Input((3,)), head, layers.Lambda(lambda h: (h * h) ** 0.5)])
+    model.compile("sgd", "mse")
+    with tfinspect.capture() as run:
+        model.fit(X, Y, verbose=0)
+    table = run.layers().query("step == 0")
+    np.testing.assert_equal(table.gradient_norm.to_numpy(), [np.inf, np.nan])
+    assert table.update_ratio.iloc[0] == np.inf
 
 
 def test_the_option_of_the_magic():

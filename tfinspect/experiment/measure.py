@@ -5,8 +5,8 @@ Extra outputs on the real step could change how TensorFlow rewrites it, and so i
 
 import math
 import re
-from collections.abc import Callable, Collection, Sequence
-from functools import cache, partial
+from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -19,11 +19,12 @@ from tfinspect.execute.variables import State
 from tfinspect.experiment.altered import Altered, Skim
 from tfinspect.experiment.changes import Setup
 from tfinspect.experiment.layer_taps import Gradient, LayerTaps, find_layer_taps
+from tfinspect.experiment.summaries import Summariser, output_summary
 from tfinspect.graph.body import Op
 from tfinspect.graph.variants import Tap
 from tfinspect.private import tf_private
-from tfinspect.private.tf_private import Concrete, Tensor
-from tfinspect.record.layers import BINS, STATISTICS, WIDTH, LayerStep
+from tfinspect.private.tf_private import Tensor
+from tfinspect.record.layers import STATISTICS, WIDTH, LayerStep
 from tfinspect.replay import kernels
 from tfinspect.replay.observer import Frame
 from tfinspect.replay.value import Value
@@ -57,7 +58,7 @@ def measure_layers(executable: Executable, snapshot: Snapshot, often: bool = Fal
 
 def summarise_output(output: Tensor) -> Any:
     """A row of a `LayerStep` for a layer of which only the output is known."""
-    return _rows(tf_private.view(_output_summary(output))[None])[0]
+    return _rows(output_summary(output)[None])[0]
 
 
 class _Meter:
@@ -73,7 +74,7 @@ class _Meter:
             taps += [output.tap for output in layer.outputs]
             taps += [tap for own in layer.gradients.values() for pair in own for tap in pair]
         self.taps = [tap for tap in dict.fromkeys(taps) if tap is not None]
-        self._compiled: dict[object, Concrete] = {}
+        self._summariser = Summariser()
 
     def summarise(self, tapped: Tapped, snapshot: Snapshot, after: State, often: bool) -> LayerStep:
         before = snapshot.variables
@@ -88,24 +89,28 @@ class _Meter:
         weights = list(dict.fromkeys(path for _, own, _ in layers.values() for path in own))
         trained = [path for path in weights if after.get(path, before[path]) is not before[path]]
         gradients = list(dict.fromkeys(each for *_, own in layers.values() for each in own))
-        summaries, squares = self._run(
-            often,
+        summaries, squares = self._summariser.run(
             [output for output, *_ in layers.values()],
             [*(before[path] for path in weights), *(_whole(g, tapped) for g in gradients)],
             [[before[path], after[path]] for path in trained],
+            often,
         )
         keys = [*weights, *gradients, *(("update", path) for path in trained)]
-        square = dict(zip(keys, tf_private.view(squares).tolist(), strict=True))
+        square = dict(zip(keys, squares, strict=True))
         scale = next((v for path, v in before.items() if path.endswith(_LOSS_SCALES)), 1.0)
 
         def norm(parts: Collection[object]) -> float:
             known = [square[part] for part in parts if part in square]
-            return math.sqrt(sum(known)) if known else math.nan
+            if not known:
+                return math.nan
+            # NaN stands for what a layer does not have, so a NaN among the values counts as inf.
+            return math.inf if math.isnan(total := sum(known)) else math.sqrt(total)
 
-        rows = _rows(tf_private.view(summaries))
+        rows = _rows(summaries)
         with np.errstate(all="ignore"):
             for row, (_, own, own_gradients) in zip(rows, layers.values(), strict=True):
-                ratio = np.divide(norm([("update", path) for path in own]), norm(own))
+                update = norm([("update", path) for path in own])
+                ratio = update if math.isinf(update) else np.divide(update, norm(own))
                 row[_NORMS] = norm(own), np.divide(norm(own_gradients), float(scale)), ratio
         return LayerStep.of(list(layers), rows)
 
@@ -121,19 +126,6 @@ class _Meter:
             and not _FURTHER_REPLICA.search(path)
             and (use.by_optimizer or not (use.written or "/moving_" in path))
         ]
-
-    def _run(self, often: bool, *arguments: Any) -> Sequence[Tensor]:
-        if not often:
-            return _summaries(*arguments)
-        flat = tf.nest.flatten(arguments)
-        key = *map(len, arguments), *(tensor.dtype for tensor in flat)
-        if key not in self._compiled:
-            specs = tf.nest.map_structure(lambda t: tf.TensorSpec(None, t.dtype), arguments)
-            function = tf.function(partial(_summaries, wrap=_traced_once), autograph=False)
-            self._compiled[key] = function.get_concrete_function(*specs)
-        concrete = self._compiled[key]
-        name = tf_private.function_name(concrete)
-        return tf_private.run_function(name, 2, [*flat, *concrete.captured_inputs])
 
 
 def _output(layer: LayerTaps, tapped: Tapped) -> Tensor | None:
@@ -166,48 +158,6 @@ def _rows(summaries: Any) -> Any:
     rows = np.full((len(summaries), WIDTH), math.nan)
     rows[:, : _NORMS.start], rows[:, _NORMS.stop :] = np.split(summaries, [_NORMS.start], axis=1)
     return rows
-
-
-def _summaries(
-    outputs: Sequence[Tensor],
-    tensors: Sequence[Tensor],
-    changes: Sequence[Sequence[Tensor]],
-    wrap: Callable[[Any, tf.DType], Any] = lambda function, dtype: function,
-) -> tuple[Tensor, Tensor]:
-    """A summary of each output, and the sum of squares of each tensor and of each change."""
-    tensors = [*tensors, *(after - before for before, after in changes)]
-    squares = [wrap(_sum_of_squares, tensor.dtype)(tensor) for tensor in tensors]
-    summaries = [wrap(_output_summary, output.dtype)(output) for output in outputs]
-    return tf.stack(summaries), tf.convert_to_tensor(squares, tf.float64)
-
-
-@cache
-def _traced_once(function: Any, dtype: tf.DType) -> Any:
-    return tf.function(function, input_signature=[tf.TensorSpec(None, dtype)], autograph=False)
-
-
-def _sum_of_squares(tensor: Tensor) -> Tensor:
-    return 2 * tf.nn.l2_loss(tf.cast(tensor, tf.float64))
-
-
-def _output_summary(output: Tensor) -> Tensor:
-    """The first six of `STATISTICS`, and then the histogram."""
-    flat = tf.cast(tf.reshape(output, [-1]), tf.float32)
-    finite = tf.math.is_finite(flat)
-    size, count = (tf.cast(n, tf.float32) for n in (tf.size(flat), tf.math.count_nonzero(finite)))
-    low = tf.reduce_min(tf.where(finite, flat, math.inf))
-    high = tf.reduce_max(tf.where(finite, flat, -math.inf))
-    # In units of the largest magnitude, no square and no range overflows.
-    unit = tf.maximum(tf.maximum(-low, high), 1e-30)
-    scaled, ones = tf.where(finite, flat / unit, 0.0), tf.cast(finite, tf.float32)
-    mean = tf.reduce_sum(scaled) / count
-    std = tf.sqrt(tf.reduce_sum(tf.square(scaled - mean) * ones) / count)
-    zeros = tf.cast(tf.math.count_nonzero(tf.equal(flat, 0.0)), tf.float32)
-    position = tf.math.divide_no_nan(scaled - low / unit, high / unit - low / unit) * BINS
-    bins = tf.clip_by_value(tf.cast(position, tf.int32), 0, BINS - 1)
-    counts = tf.math.unsorted_segment_sum(tf.cast(finite, tf.int32), bins, BINS)
-    moments = tf.where(count > 0, tf.stack([mean * unit, std * unit, low, high]), math.nan)
-    return tf.concat([moments, [zeros / size, 1 - count / size], tf.cast(counts, tf.float32)], 0)
 
 
 def _replayed(

@@ -248,12 +248,18 @@ def _statistics(row: Array) -> list[Json]:
     return [
         {
             "name": name.replace("_", " ").replace("non ", "non-"),
-            "value": f"{number(100 * value)}%" if name in _FRACTIONS else number(value),
+            "value": _value_text(name, value),
             "bad": math.isinf(value) or name == "non_finite",
         }
         for name, value in zip(STATISTICS, row.tolist(), strict=True)
         if not math.isnan(value) and (name != "non_finite" or value)
     ]
+
+
+def _value_text(statistic: str, value: float) -> str:
+    if statistic in _FRACTIONS:
+        return f"{number(100 * value)}%"
+    return "NaN or ∞" if math.isinf(value) else number(value)
 
 
 def _histograms(statistics: Array, counts: Array, columns: list[range]) -> Json | None:
