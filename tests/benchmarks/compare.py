@@ -1,4 +1,7 @@
-"""Two ResNet-50s with one changed weight: `compare` against the first `predict` of both."""
+"""Two ResNet-50s: `compare` against the first `predict` of both.
+
+With one changed weight, `compare` searches for it. With none, it also runs both sides compiled.
+"""
 
 import json
 import os
@@ -6,13 +9,14 @@ import resource
 import subprocess
 import sys
 import time
+from functools import partial
 
 from tests.benchmarks.resnet import side_by_side
 
-ROUNDS = 5
+ROUNDS = 3
 
 
-def measure(compared):
+def measure(compared, changed):
     import keras
     import numpy as np
 
@@ -21,12 +25,13 @@ def measure(compared):
     model, other = (keras.applications.ResNet50(False, None, pooling="avg") for _ in range(2))
     other.set_weights(model.get_weights())
     kernel = other.get_layer("conv4_block3_2_conv").kernel
-    kernel.assign(kernel.numpy().swapaxes(0, 1))
+    if changed:
+        kernel.assign(kernel.numpy().swapaxes(0, 1))
     x = np.random.default_rng(0).random((8, 128, 128, 3), "float32")
     began = time.perf_counter()
     if compared:
-        (found,) = tfinspect.compare(model, other, x).findings
-        assert (found.layer, found.cause) == ("conv4_block3_2_conv", "weight"), found
+        found = [(each.layer, each.cause) for each in tfinspect.compare(model, other, x).findings]
+        assert found == [("conv4_block3_2_conv", "weight")] * changed, found
     else:
         model.predict(x, verbose=0)
         other.predict(x, verbose=0)
@@ -35,15 +40,17 @@ def measure(compared):
     os._exit(0)
 
 
-def in_new_process(side):
-    command = [sys.executable, "-m", __name__, side]
+def in_new_process(pair, side):
+    command = [sys.executable, "-m", __name__, side, pair]
     output = subprocess.run(command, capture_output=True, check=True, text=True).stdout
     return json.loads(output.splitlines()[-1])
 
 
 def main(rounds=ROUNDS):
-    side_by_side("Two ResNet-50s", "first predict", "compare", in_new_process, rounds)
+    for pair in ("differ", "agree"):
+        run = partial(in_new_process, pair)
+        side_by_side(f"Two ResNet-50s that {pair}", "first predict", "compare", run, rounds)
 
 
 if __name__ == "__main__":
-    measure(sys.argv[1] == "compare")
+    measure(sys.argv[1] == "compare", sys.argv[2] == "differ")

@@ -10,6 +10,7 @@ import tf_keras
 from keras import layers, ops
 
 import tfinspect
+from tfinspect.comparing import reference
 from tfinspect.inspector import verdict
 from tfinspect.record.printing import number
 
@@ -118,6 +119,66 @@ def test_code_between_sublayers_is_blamed_with_its_line():
     found = blamed(*alike(chain(Rewritten()), chain(Block())), X)
     assert (found.layer, found.cause, found.op_type) == ("block", "code", "RealDiv")
     assert found.line == inspect.getsourcelines(Rewritten.call)[1] + 2
+
+
+class Scale(layers.Layer):
+    def __init__(self):
+        super().__init__(name="scale")
+        self.factor = 1.0
+
+    def call(self, h, shift=0.0):
+        return h * self.factor + shift
+
+
+def test_an_attribute_that_the_configuration_leaves_out():
+    model, other = alike(chain(Scale()), chain(Scale()))
+    other.layers[1].factor = 3.0
+    found = blamed(model, other, X)
+    assert (found.layer, found.cause) == ("scale", "setting")
+    assert "factor=3.0" in found.fix
+
+
+def test_the_calls_and_the_wiring_of_a_functional_model():
+    def network(shift=0.0, order=1, skip=False):
+        x = keras.Input((4,))
+        both = [layers.Dense(2, name="a")(x), layers.Dense(2, name="b")(x)]
+        h = Scale()(layers.Concatenate(name="join")(both[::order]), shift=shift)
+        model = keras.Model(x, layers.Dense(3, name="head")(h + x if skip else h))
+        for seed, name in enumerate(["a", "b", "head"]):
+            kernel = model.get_layer(name).kernel
+            kernel.assign(np.random.default_rng(seed).normal(size=kernel.shape))
+        return model
+
+    model = network()
+    found = blamed(model, network(shift=1.0), X)
+    assert (found.layer, found.cause) == ("scale", "setting")
+    assert "shift=1.0" in found.fix
+    found = blamed(model, network(order=-1), X)
+    assert (found.layer, found.cause) == ("join", "code")
+    assert '"b" and "a" on the other side' in found.why
+    assert blamed(model, network(skip=True), X).layer == "head"
+    found = blamed(network(skip=True), model, X)
+    assert (found.layer, found.cause, found.op_type) == ("head", "code", "AddV2")
+
+
+def test_a_normalization_that_was_not_adapted():
+    model, other = (keras.Sequential([keras.Input((4,)), layers.Normalization()]) for _ in range(2))
+    other.layers[0].adapt(X * 3 + 1)
+    assert blamed(model, other, X).cause == "weight"
+    np.testing.assert_array_equal(model(X), X)
+
+
+def test_a_difference_that_only_compiling_makes():
+    by_eighths = layers.Lambda(lambda h: (h + 1e8) - 1e8, name="coarse")
+    rounded = layers.Lambda(lambda h: ops.round(h / 8) * 8, name="rounded")
+    model, other = alike(chain(by_eighths), chain(rounded))
+    x = 10 * X
+    np.testing.assert_array_equal(model(x), other(x))
+    assert not np.allclose(model.predict_on_batch(x), other.predict_on_batch(x), atol=0.1)
+    for found, layer in (blamed(model, other, x), "coarse"), (blamed(other, model, x), "rounded"):
+        assert (found.layer, found.cause) == (layer, "precision")
+    model.run_eagerly = True
+    assert agree(model, other, x)
 
 
 def test_a_nan_on_one_side_has_its_origin():
@@ -270,6 +331,17 @@ def test_with_no_memory_the_answer_is_the_same_also_inside_a_capture():
         run = tfinspect.compare(model, other, X, memory=0)
     assert str(run) == str(tfinspect.compare(model, other, X))
     assert not any(layer.outputs for layer in run.calls[0].comparison.layers)
+
+
+def test_compiled_outputs_and_gradients_come_in_groups_that_fit_into_memory(monkeypatch):
+    model = chain(layers.ReLU())
+    model.compile(loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    monkeypatch.setattr(reference, "_SMALLEST_GROUP", 0)
+    run = tfinspect.compare(model, "xla", X, Y, memory=1200)
+    assert run.findings == []
+    assert run.layers().difference.lt(1e-5).tolist() == [True] * 3
+    groups = reference.Reference(1200).groups({n: [(16, 4)] for n in range(5)})
+    assert groups == [[0, 1], [2, 3], [4]]
 
 
 @pytest.mark.parametrize(

@@ -127,6 +127,7 @@ FOR_EXPERIMENTS = {
     "rate_schedule",
     "layers_of",
     "is_stock",
+    "is_graph",
     "is_op_layer",
     "mask_of",
     "set_mask",

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfinspect.comparing.compiled import compare_compiled
 from tfinspect.comparing.gradients import compare_gradients
 from tfinspect.comparing.reference import non_finite_in
 from tfinspect.comparing.search import LayerSearch
@@ -34,6 +35,9 @@ def run_comparison(model: Any, other: Any, x: Any, y: Any, options: Options) -> 
         search = LayerSearch(Side(model), theirs, _as_batch(x, "x"), options.memory)
         culprit = search.culprit()
         summary = _summary(search, agree=culprit is None)
+        if culprit is None:
+            culprit, agreement = compare_compiled(search, options.memory)
+            summary = f"{summary} {agreement}".strip()
         if culprit is not None:
             culprit = replace(culprit, message=f"{summary} {culprit.message}")
         elif y is not None:
@@ -73,7 +77,7 @@ def _other_side(model: Any, other: Any) -> tuple[Side | Mapping[Any, Any], str]:
         _require_built(other, "`other`, unless it is a string or a dict of arrays,")
         return Side(other), "the other model" if other.name == model.name else f'"{other.name}"'
     if other == "xla":
-        return Side(model, xla=True), "itself under XLA"
+        return Side(model, compiler="XLA"), "itself under XLA"
     if other == "training":
         return Side(model, training=True), "itself in training mode"
     if other not in _POLICIES:

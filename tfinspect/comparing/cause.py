@@ -1,6 +1,7 @@
 """Why two layers give other outputs for the same input: a variable, a setting, a dtype or an op."""
 
 import copy
+import inspect
 import itertools
 import math
 import sys
@@ -9,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import keras
 import ml_dtypes
@@ -18,7 +19,16 @@ import tensorflow as tf
 
 from tfinspect import guard, stack
 from tfinspect.comparing.reference import arrays_in, difference, non_finite_in, sample_of
-from tfinspect.comparing.side import Arguments, Side, Values, is_draw, listening, tensors_in
+from tfinspect.comparing.side import (
+    TENSOR,
+    Arguments,
+    LayerCall,
+    Side,
+    Values,
+    is_draw,
+    listening,
+    tensors_in,
+)
 from tfinspect.graph import sites
 from tfinspect.graph.own_random import own_random_streams
 from tfinspect.private import keras_private, tf_private
@@ -39,13 +49,21 @@ class Suspect:
     """A layer of ours with its counterpart, and the input on which they differ."""
 
     side: Side
-    layer: Any
+    call: LayerCall
     arguments: Arguments
     other_side: Side
-    other: Any
+    other_call: LayerCall
     distance: Callable[[Any], float]
     """How far an output of our layer leaves us from the other side."""
     rounding: float
+
+    @property
+    def layer(self) -> Any:
+        return self.call.layer
+
+    @property
+    def other(self) -> Any:
+        return self.other_call.layer
 
     def agrees(self, run: Callable[[], Any]) -> bool | None:
         """Whether our layer, changed in some way, gives their output. `None` if it cannot run."""
@@ -60,9 +78,10 @@ def with_cause(culprit: Culprit, suspect: Suspect) -> Culprit:
     """The culprit with the first explanation that an experiment bears out."""
     if suspect.other_side.training:
         return _statistics(culprit, suspect) or _code(culprit, suspect)
-    if suspect.other_side.policy or suspect.other_side.xla:
+    if suspect.other_side.policy or suspect.other_side.compiler:
         return _precision(culprit, suspect)
     variables, settings = _differing_variables(suspect), _differing_settings(suspect)
+    settings += _differing_keywords(suspect) + _differing_attributes(suspect, settings)
     mends = [_Mend([v], []) for v in variables[:_TRIED_MOST]]
     mends += [_Mend([], [s]) for s in settings[:_TRIED_MOST]]
     for whole in _Mend(variables, []), _Mend([], settings), _Mend(variables, settings):
@@ -81,13 +100,19 @@ def with_cause(culprit: Culprit, suspect: Suspect) -> Culprit:
         if suspect.agrees(lambda: like_theirs.call(suspect.layer, suspect.arguments)):
             return _precision(culprit, suspect)
     if variables:
-        names = " and ".join(variable.name for variable in variables[:3])
+        names = listed([variable.name for variable in variables])
         why = f"the two differ in {names}, but taking the other side's does not make them agree."
         return replace(culprit, why=why)
     if untried:
         why = f"{'; '.join(map(str, untried))}. The layer could not be run with that changed."
         return replace(culprit, cause="setting", why=why)
     return _code(culprit, suspect)
+
+
+def listed(names: Sequence[str]) -> str:
+    if len(names) > 4:
+        return f"{', '.join(names[:3])} and {len(names) - 3} more"
+    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
 
 
 # Variables and settings.
@@ -103,17 +128,20 @@ class _Variable(NamedTuple):
 
 
 class _Setting(NamedTuple):
-    """An entry in which the layers' configurations differ. `keys` lead to it."""
+    """An entry in which the layers' configurations, calls or attributes differ."""
 
     keys: tuple[str, ...]
+    """The way to it through a nested configuration."""
     ours: Any
     theirs: Any
+    place: Literal["config", "call", "attribute"] = "config"
 
     def __str__(self) -> str:
         ours, theirs = (
-            value.get("config", value) if isinstance(value, dict) else value for value in self[1:]
+            value.get("config", value) if isinstance(value, dict) else value for value in self[1:3]
         )
-        return f"{self.keys[-1]} is {ours!r:.60} here and {theirs!r:.60} on the other side"
+        name = f"the call's {self.keys[-1]}" if self.place == "call" else self.keys[-1]
+        return f"{name} is {ours!r:.60} here and {theirs!r:.60} on the other side"
 
 
 class _Mend(NamedTuple):
@@ -142,7 +170,12 @@ def paired_weights(ours: Any, theirs: Any) -> list[tuple[Any, Any]]:
 def _differing_variables(suspect: Suspect) -> list[_Variable]:
     """Those that differ most come first."""
     found, names = [], [_short_name(weight) for weight in suspect.layer.weights]
+    # The sublayers of a block are known to agree by now.
+    inner = [] if suspect.call.is_leaf else keras_private.layers_of(suspect.layer)[1:]
+    agreeing = {id(weight) for layer in inner for weight in layer.weights}
     for own, other in paired_weights(suspect.layer, suspect.other):
+        if id(own) in agreeing:
+            continue
         ours, theirs, name = np.asarray(own.numpy()), np.asarray(other.numpy()), _short_name(own)
         if (size := difference([ours], [theirs])) > 1e-6:
             path = "/".join(getattr(own, "path", own.name).split("/")[-2:]).removesuffix(":0")
@@ -158,6 +191,8 @@ def _differing_settings(suspect: Suspect) -> list[_Setting]:
             if known_as not in theirs or key in _NO_SETTINGS or key.endswith(_FOR_TRAINING):
                 continue
             other = theirs[known_as]
+            if "__lambda__" in repr([own, other])[:200]:  # That is code, and its ops say more.
+                continue
             if isinstance(own, dict) and isinstance(other, dict) and "activation" not in key:
                 yield from walk((*keys, key), own, other)
             elif repr(tf.nest.flatten(own)) != repr(tf.nest.flatten(other)):
@@ -173,13 +208,53 @@ def _differing_settings(suspect: Suspect) -> list[_Setting]:
         return []
 
 
+def _differing_keywords(suspect: Suspect) -> list[_Setting]:
+    """Such as `use_causal_mask`. A tensor that one side passes by position does not count."""
+    ours, theirs = suspect.call.keywords, suspect.other_call.keywords
+    found = []
+    for name, parameter in inspect.signature(suspect.layer.call).parameters.items():
+        own, other = (given.get(name, parameter.default) for given in (ours, theirs))
+        is_mode = name == "training" and not (own or other)
+        if name in {*ours, *theirs} and own != other and not is_mode:
+            is_optional = parameter.default is not parameter.empty
+            found += [_Setting((name,), own, other, "call")] if is_optional else []
+    return found
+
+
+def _differing_attributes(suspect: Suspect, known: Sequence[_Setting]) -> list[_Setting]:
+    """Numbers and flags that a layer of the user's keeps, but leaves out of its configuration."""
+    if keras_private.is_stock(suspect.layer):
+        return []
+    theirs, told = vars(suspect.other), {*_NO_SETTINGS, *(setting.keys[-1] for setting in known)}
+    return [
+        _Setting((name,), own, theirs[name], "attribute")
+        for name, own in vars(suspect.layer).items()
+        if name not in told and not name.startswith("_")
+        if np.isscalar(own) and np.isscalar(theirs.get(name)) and own != theirs[name]
+    ]
+
+
 def _run_mended(suspect: Suspect, mend: _Mend) -> Any:
-    side, layer = suspect.side, suspect.layer
+    layer, (args, kwargs) = suspect.layer, suspect.arguments
     values: Values = [(each.variable, each.theirs) for each in mend.variables]
-    if not mend.settings:
-        return side.call(layer, suspect.arguments, values)
+    keywords, attributes = (
+        {each.keys[-1]: each.theirs for each in mend.settings if each.place == place}
+        for place in ("call", "attribute")
+    )
+    if any(value is TENSOR for value in keywords.values()):
+        raise ValueError("Only the other side has that tensor.")
+    if entries := [setting for setting in mend.settings if setting.place == "config"]:
+        layer, values = _rebuilt(suspect, entries, values), ()
+    if attributes:
+        layer = keras_private.twin_of(layer, None, values)
+        vars(layer).update(attributes)
+    return suspect.side.call(layer, (args, kwargs | keywords), values)
+
+
+def _rebuilt(suspect: Suspect, settings: Sequence[_Setting], values: Values) -> Any:
+    layer = suspect.layer
     config = copy.deepcopy(layer.get_config())
-    for setting in mend.settings:
+    for setting in settings:
         entry = config
         for key in setting.keys[:-1]:
             entry = entry[key]
@@ -191,20 +266,22 @@ def _run_mended(suspect: Suspect, mend: _Mend) -> Any:
     for source in (suspect.other, layer):
         for new, old in paired_weights(rebuilt, source):
             new.assign(next((value for own, value in values if own is old), old.numpy()))
-    return side.call(rebuilt, suspect.arguments)
+    return rebuilt
 
 
 def _mended(culprit: Culprit, suspect: Suspect, mend: _Mend) -> Culprit:
     names = [*(v.name for v in mend.variables), *(setting.keys[-1] for setting in mend.settings)]
-    listed = " and ".join(names) if len(names) <= 4 else f"{len(names)} variables and settings"
+    taken = listed(names)
     facts = [*(_describe(v, suspect) for v in mend.variables[:4]), *map(str, mend.settings)]
-    check = Check("cause", f"with the other side's {listed}", cured=True)
+    check = Check("cause", f"with the other side's {taken}", cured=True)
     given = ", ".join(f"{setting.keys[-1]}={setting.theirs!r:.60}" for setting in mend.settings)
-    fix = f"give the layer the other side's {listed}" if mend.variables else f"pass {given}"
+    fix = f"give the layer the other side's {taken}" if mend.variables else f"pass {given}"
+    if any(setting.place == "attribute" for setting in mend.settings):
+        fix += ". get_config() does not show this difference, so a saved model may lose it"
     return replace(
         culprit,
         cause="weight" if mend.variables else "setting",
-        why=f"{'; '.join(facts)}. With the other side's {listed}, the two layers agree.",
+        why=f"{'; '.join(facts)}. With the other side's {taken}, the two layers agree.",
         fix=f"if the other side is right, {fix}.",
         checks=(*culprit.checks, check),
     )
@@ -338,9 +415,11 @@ def first_non_finite_op(side: Side, layer: Any, arguments: Arguments) -> _Ran | 
 
 def _precision(culprit: Culprit, suspect: Suspect) -> Culprit:
     other_side, layer, other = suspect.other_side, suspect.layer, suspect.other
-    if other_side.xla:
-        why = "the weights and the code are the same, and XLA's kernels compute it differently."
-        return replace(culprit, cause="precision", why=why, fix="run it with jit_compile=False.")
+    if other_side.compiler:
+        why = f"the weights and the code are the same, and {other_side.compiler} computes it "
+        fix = "jit_compile=False" if other_side.compiler == "XLA" else "run_eagerly=True"
+        why, fix = why + "differently.", f"compile the model with {fix}, or rewrite this code."
+        return replace(culprit, cause="precision", why=why, fix=fix)
     theirs = (other_side.policy or other.dtype_policy.name).removeprefix("mixed_")
     sides = [(layer.compute_dtype, suspect.side, layer), (theirs, other_side, other)]
     (narrow, side, own), (wide, *_) = sorted(sides, key=lambda each: tf.as_dtype(each[0]).size)
@@ -391,7 +470,7 @@ def _code(culprit: Culprit, suspect: Suspect) -> Culprit:
     if keras_private.is_keras_2(suspect.layer) != keras_private.is_keras_2(suspect.other):
         why += " One side is Keras 2, and the other Keras 3."
     op = own or next(reversed(ours), None)
-    if op is None or not theirs:
+    if op is None or not theirs or not (own or other):
         return replace(culprit, cause="code", why=why)
     return replace(culprit, cause="code", why=why, op_type=op.op_type, site=op.site)
 

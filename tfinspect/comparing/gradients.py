@@ -1,17 +1,18 @@
 """Compare two sides' loss and gradients, once their outputs are known to agree."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from tfinspect.comparing.cause import paired_weights
-from tfinspect.comparing.reference import arrays_in, difference
+from tfinspect.comparing.reference import HeldOutput, arrays_in, difference, non_finite_in
 from tfinspect.comparing.search import LayerSearch
 from tfinspect.comparing.side import Arguments, LayerCall, Side, tensors_in
 from tfinspect.private import keras_private
-from tfinspect.record import Array, as_real, layer_name
+from tfinspect.record import as_real, layer_name
 from tfinspect.record.comparison import Culprit
 from tfinspect.record.printing import number
 
@@ -23,29 +24,27 @@ class _Backward(NamedTuple):
     """One side's loss and its gradients. One that does not exist is 0."""
 
     loss: Any
-    outputs: dict[str, Any]
-    """For each call's first output, by its key."""
-    weights: dict[int, Any]
-    """By the variable's id."""
+    gradients: dict[str | int, HeldOutput]
+    """Of each call's first output by its key, and of each trainable weight by its id."""
 
 
 def compare_gradients(search: LayerSearch, y: Any) -> tuple[Culprit | None, str]:
     """What makes the loss or the gradients differ, and otherwise a sentence on how they agree."""
     assert search.other is not None
     model, other, tolerance = search.side.model, search.other.model, search.tolerance
-    ours = _backward(search.side, model, search.x, y)
+    ours = _backward(search, search.side, model, y)
     compiled = other if getattr(other, "loss", None) else model
-    theirs = _backward(search.other, compiled, search.x, y)
+    theirs = _backward(search, search.other, compiled, y)
     allowed = min(_ALLOWANCE * max(tolerance.total, search.difference), 0.5)
     if (loss := difference(arrays_in(ours.loss), arrays_in(theirs.loss))) > allowed:
         return _of_loss(search, y, ours, theirs, allowed), ""
-    allowed, largest = max(allowed, 1e-3), 0.0
+    allowed, largest, own, their = max(allowed, 1e-3), 0.0, ours.gradients, theirs.gradients
     for key, link in reversed(search.links.items()):
         call, partner = link.call, link.other.call
         if link.gap > tolerance.rounding or search.pairs.get(key) != partner.key:
             continue
-        if key in ours.outputs and partner.key in theirs.outputs:
-            size = _apart([ours.outputs[key]], [theirs.outputs[partner.key]])
+        if key in own and partner.key in their:
+            size = _apart([own[key]], [their[partner.key]])
             if size > allowed:
                 readers = (each for each in reversed(search.calls.values()) if key in each.sources)
                 reader = next((each for each in readers if each.is_leaf), None)
@@ -53,17 +52,15 @@ def compare_gradients(search: LayerSearch, y: Any) -> tuple[Culprit | None, str]
                 return _of_gradient(search, reader or search.parent_of(call), what, size), ""
             largest = max(largest, size)
         pairs = paired_weights(call.layer, partner.layer) if call.is_leaf else []
-        pairs = [(a, b) for a, b in pairs if id(a) in ours.weights or id(b) in theirs.weights]
+        pairs = [(a, b) for a, b in pairs if id(a) in own or id(b) in their]
         if pairs and all(np.allclose(a.numpy(), b.numpy(), 1e-3) for a, b in pairs):
-            if any((id(a) in ours.weights) != (id(b) in theirs.weights) for a, b in pairs):
+            if any((id(a) in own) != (id(b) in their) for a, b in pairs):
                 message = "The outputs and the loss agree, but only one side trains this layer."
                 why = (
                     f"trainable is {call.layer.trainable} here and {partner.layer.trainable} there."
                 )
                 return Culprit(call.path, message, "setting", why, phase="backward"), ""
-            size = _apart(
-                [ours.weights[id(a)] for a, _ in pairs], [theirs.weights[id(b)] for _, b in pairs]
-            )
+            size = _apart([own[id(a)] for a, _ in pairs], [their[id(b)] for _, b in pairs])
             if size > allowed and not _is_shared(call, search):
                 return _of_gradient(search, call, "the gradient of its weights", size), ""
             largest = max(largest, size)
@@ -76,49 +73,55 @@ def _is_shared(call: LayerCall, search: LayerSearch) -> bool:
     return call.key != call.path and call.path in search.links
 
 
-def _backward(side: Side, compiled: Any, x: Any, y: Any) -> _Backward:
+def _backward(search: LayerSearch, side: Side, compiled: Any, y: Any) -> _Backward:
+    """The outputs' gradients take one pass for each group of them that fits into memory."""
     function, weights = keras_private.new_loss(compiled), side.model.trainable_weights
-    variables = [own if isinstance(own, tf.Variable) else own.value for own in weights]
+    variables = {id(own): own if isinstance(own, tf.Variable) else own.value for own in weights}
+    calls = search.calls if side is search.side else search.their_calls
 
-    def run(x: Any, y: Any) -> _Backward:
-        outputs: dict[str, Any] = {}
+    def run(keys: Sequence[str | int], x: Any, y: Any) -> tuple[Any, list[Any]]:
+        sources: dict[str | int, Any] = {
+            key: variables[key] for key in keys if isinstance(key, int)
+        }
 
         def watch(call: LayerCall, arguments: Arguments, output: Any) -> Any:
-            for tensor in [t for t in tensors_in(output) if t.dtype.is_floating][:1]:
-                tape.watch(tensor)
-                outputs[call.key] = tensor
+            floats = [tensor for tensor in tensors_in(output) if tensor.dtype.is_floating]
+            # A loss may take the logits from behind an activation, which then gets no gradient.
+            if call.key in keys and floats and not keras_private.has_logits(floats[0]):
+                tape.watch(floats[0])
+                sources[call.key] = floats[0]
             return output
 
         with tf.GradientTape() as tape:
             loss = side.loss(function, x, y, watch)
-        found = tape.gradient(loss, [outputs, variables], unconnected_gradients="zero")
-        by_output, by_weight = tf.nest.map_structure(tf.convert_to_tensor, found)
-        # A loss may take the logits from behind an activation, which then gets no gradient.
-        reached = {
-            key: by_output[key] for key, t in outputs.items() if not keras_private.has_logits(t)
-        }
-        return _Backward(loss, reached, dict(zip(map(id, weights), by_weight, strict=True)))
+        found = tape.gradient(loss, [*sources.values()], unconnected_gradients="zero")
+        reached[:] = sources
+        return loss, [*map(tf.convert_to_tensor, found)]
 
-    compiled_run: Callable[[Any, Any], _Backward] = tf.function(
-        run, jit_compile=True, autograph=False
-    )
-    try:
-        return compiled_run(x, y) if side.xla else run(x, y)
-    except (ValueError, TypeError, tf.errors.OpError) as error:
-        raise ValueError(f'The loss of "{compiled.name}" cannot take this y: {error}') from error
+    shapes: dict[str | int, Any] = {key: call.shapes[:1] for key, call in calls.items()}
+    shapes |= {key: [variable.shape] for key, variable in variables.items()}
+    reached: list[str | int] = []
+    gradients: dict[str | int, HeldOutput] = {}
+    for keys in search.reference.groups(shapes):
+        try:
+            loss, found = side.compiled(partial(run, keys), search.x, y)(search.x, y)
+        except (ValueError, TypeError, tf.errors.OpError) as error:
+            message = f'The loss of "{compiled.name}" cannot take this y: {error}'
+            raise ValueError(message) from error
+        gradients.update(zip(reached, map(search.reference.keep, found), strict=True))
+        del found
+    return _Backward(loss, gradients)
 
 
-def _apart(ours: Sequence[Any], theirs: Sequence[Any]) -> float:
+def _apart(ours: Sequence[HeldOutput], theirs: Sequence[HeldOutput]) -> float:
     """The norm of the difference of two gradients, over the larger of their norms."""
-    a, b = (_flat(arrays_in(list(own))) for own in (ours, theirs))
-    if not (np.isfinite(a).all() and np.isfinite(b).all()):
-        return difference([a], [b])
-    distance = np.linalg.norm(a - b)
-    return float(distance / max(np.linalg.norm(a), np.linalg.norm(b))) if distance else 0.0
-
-
-def _flat(arrays: Sequence[Array]) -> Array:
-    return np.concatenate([as_real(array).ravel() for array in arrays], dtype=np.float64)
+    squares = np.zeros(3)
+    for pair in zip(ours, theirs, strict=True):
+        a, b = (as_real(held.read()).ravel() for held in pair)
+        if non_finite_in([a, b]):
+            return difference([a], [b])
+        squares += [np.einsum("i,i->", each, each, dtype=np.float64) for each in (a - b, a, b)]
+    return float(np.sqrt(squares[0] / squares[1:].max())) if squares[0] else 0.0
 
 
 def _of_loss(
@@ -129,7 +132,7 @@ def _of_loss(
     message = f"The outputs agree, but the loss is {losses} on the other side."
     model, other = search.side.model, search.other.model
     if other is not model and getattr(other, "loss", None):
-        with_ours = _backward(search.other, model, search.x, y).loss
+        with_ours = _backward(search, search.other, model, y).loss
         if difference(arrays_in(ours.loss), arrays_in(with_ours)) <= allowed:
             own, their = (_described(each.loss) for each in (model, other))
             entries = [key for key in own if key in their and own[key] != their[key]]
@@ -163,7 +166,7 @@ def _of_gradient(search: LayerSearch, call: LayerCall, what: str, size: float) -
         f"The outputs and the loss agree, and so do the gradients after this layer, but {what} "
     )
     message += f"differs by {number(size)} of its norm."
-    if search.other.policy or search.other.xla:
+    if search.other.policy or search.other.compiler:
         why = "the weights and the code are the same, so the backward pass rounds or underflows."
         return Culprit(call.path, message, "precision", why, phase="backward")
     why = "the same outputs come with another backward pass, as from a stop_gradient or a custom "

@@ -6,8 +6,8 @@ import tempfile
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import IO, Any
+from functools import cached_property, partial
+from typing import IO, Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -17,7 +17,11 @@ from tfinspect.private import keras_private, tf_private
 from tfinspect.record import Array, as_real, is_numeric, layer_name
 
 _SAMPLED = 256
-_CHUNK = 1 << 18
+_CHUNK = 1 << 16
+_SMALLEST_GROUP = 16 << 20
+"""Each group of tensors costs a run, and perhaps a compilation."""
+
+Key = TypeVar("Key")
 
 
 def arrays_in(nest: Any) -> list[Array]:
@@ -139,35 +143,55 @@ class Reference:
 
     def __init__(self, memory: int) -> None:
         self.calls: dict[str, Recorded] = {}
-        self._room = memory
+        self._room, self._group_room = memory // 4, max(memory // 2, _SMALLEST_GROUP)
         self._kept: dict[int, tuple[Any, HeldOutput]] = {}
 
     def record(self, side: Side, x: Any) -> None:
         """Run a side. Its last call is the whole model's."""
-        if not side.xla:
+        if side.compiler is None:
             side.run(x, self._add)
             return
-        calls: list[LayerCall] = []
+        calls: dict[str, tuple[LayerCall, list[int], list[int]]] = {}
 
-        def with_layers(x: Any) -> list[Any]:
-            found = []
+        def with_layers(x: Any) -> dict[int, Any]:
+            found: dict[int, Any] = {}
 
             def note(call: LayerCall, arguments: Arguments, output: Any) -> Any:
-                calls.append(call)
-                found.append((tensors_in(arguments), tensors_in(output)))
+                outputs, inputs = tensors_in(output), tensors_in(arguments)
+                found.update((id(tensor), tensor) for tensor in (*outputs, *inputs))
+                calls[call.key] = call, [*map(id, outputs)], [*map(id, inputs)]
                 return output
 
             side.run(x, note)
             return found
 
-        tensors = tf.function(with_layers, jit_compile=True, autograph=False)(x)
-        # Extra outputs keep XLA from fusing some ops, so the result comes from a run with none.
-        result = tf.function(lambda x: side.run(x), jit_compile=True, autograph=False)(x)
-        tensors[-1] = tensors[-1][0], tensors_in(result)
-        for call, (inputs, outputs) in zip(calls[-len(tensors) :], tensors, strict=True):
-            call = replace(call, shapes=tuple(tuple(tensor.shape) for tensor in outputs))
-            kept = ([*map(self._keep, own)] for own in (outputs, inputs))
-            self.calls[call.key] = Recorded(call, *kept)
+        def of_group(keys: Sequence[int], x: Any) -> list[Any]:
+            found = traced(x)
+            return [found[key] for key in keys]
+
+        held: dict[int, HeldOutput] = {}
+        traced = side.compiled(with_layers, x)
+        specs = traced.structured_outputs
+        for keys in self.groups({key: [spec.shape] for key, spec in specs.items()}):
+            run = side.compiled(partial(of_group, keys), x)
+            held.update(zip(keys, map(self.keep, run(x)), strict=True))
+        for call, outputs, inputs in calls.values():
+            kept = [held[key] for key in outputs]
+            if call.layer is side.model:
+                kept = [*map(self.keep, side.result(x))]
+            call = replace(call, shapes=tuple(each.shape for each in kept))
+            self.calls[call.key] = Recorded(call, kept, [held[key] for key in inputs])
+
+    def groups(self, shapes: Mapping[Key, Sequence[Any]]) -> list[list[Key]]:
+        """Split tensors of these shapes into groups, of which each can be in memory at once."""
+        groups, size = list[list[Key]]([[]]), 0
+        for key, own in shapes.items():
+            added = 4 * sum(tf.TensorShape(shape).num_elements() or 0 for shape in own)
+            if groups[-1] and size + added > self._group_room:
+                groups, size = [*groups, []], 0
+            groups[-1].append(key)
+            size += added
+        return groups
 
     def take(
         self, given: Mapping[Any, Any], ours: Sequence[LayerCall], run: Callable[[Visit], Any]
@@ -199,13 +223,13 @@ class Reference:
     def _add(self, call: LayerCall, arguments: Arguments, output: Any) -> Any:
         outputs, inputs = tensors_in(output), tensors_in(arguments)
         masks = [keras_private.mask_of(tensor) for tensor in outputs]
-        kept = [*map(self._keep, outputs)], [*map(self._keep, inputs)]
+        kept = [*map(self.keep, outputs)], [*map(self.keep, inputs)]
         self.calls.pop(call.key, None)  # It has run again, without its noise.
         self.calls[call.key] = Recorded(call, *kept, masks)
         return output
 
-    def _keep(self, tensor: Any) -> HeldOutput:
-        """One layer's output is the next one's input, and is kept once."""
+    def keep(self, tensor: Any) -> HeldOutput:
+        """Hold a tensor's values. One layer's output is the next one's input, and is held once."""
         known = self._kept.get(id(tensor))
         if known is None or known[0]() is not tensor:
             (array,) = arrays_in(tensor)

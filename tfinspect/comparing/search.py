@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tfinspect import guard
 from tfinspect.comparing import links
-from tfinspect.comparing.cause import Suspect, first_non_finite_op, with_cause
+from tfinspect.comparing.cause import Suspect, first_non_finite_op, listed, with_cause
 from tfinspect.comparing.links import Link
 from tfinspect.comparing.reference import Reference, are_alike, arrays_in, difference, non_finite_in
 from tfinspect.comparing.side import Arguments, LayerCall, Side, tensors_in
@@ -59,14 +59,14 @@ class LayerSearch:
         self.side, self.x, self._memory = side, x, memory
         self.other = other if isinstance(other, Side) else None
         self.calls: dict[str, LayerCall] = {}
-        self.reference, dtypes = Reference(memory // 2), set[str]()
+        self.reference, dtypes = Reference(memory), set[str]()
 
         def note(call: LayerCall, arguments: Arguments, output: Any) -> Any:
             self.calls[call.key] = call
             dtypes.update(tensor.dtype.name for tensor in tensors_in(output))
             return output
 
-        _run_or_refuse(lambda: side.run(x, note), side)
+        self.output = arrays_in(_run_or_refuse(lambda: side.run(x, note), side))
         if isinstance(other, Side):
             _run_or_refuse(lambda: self.reference.record(other, x), other)
         else:
@@ -81,7 +81,7 @@ class LayerSearch:
             self.pairs = links.pair_calls(self.calls, self.their_calls)
         self.links = self._link()
         self._results = [*self.links][-1:] if self.other else self._last_given()
-        self.result = self._result_with(())
+        self.result = self.output if self.other else self._result_with(())
         self.their_result = [a for k in self._results for a in self.links[k].other.output_arrays()]
         self.difference = difference(self.result, self.their_result)
 
@@ -193,7 +193,7 @@ class LayerSearch:
 
         @cache
         def result(count: int) -> list[Array]:
-            return self._result_with(suspects[:count])
+            return self._result_with(suspects[:count]) if count else self.result
 
         def matter(count: int) -> bool:
             return difference(result(count), self.result) > min(negligible, self.difference / 2)
@@ -257,8 +257,7 @@ class LayerSearch:
         partner = self.reference.calls[self.pairs.get(head.key) or their_keys[0]]
         if partner.call.key not in their_keys:
             partner = self.reference.calls[their_keys[0]]
-        parent = self.parent_of(head)
-        given: dict[str, Any] = dict.fromkeys(call.key for call in (*ours, parent))
+        given: dict[str, Any] = dict.fromkeys(call.key for call in (*ours, self.parent_of(head)))
         self._result_with(mended, given)
         before, after = ours[: ours.index(head)], ours[ours.index(head) + 1 :]
         their_before = theirs[: their_keys.index(partner.call.key)]
@@ -273,11 +272,9 @@ class LayerSearch:
         fed = partner.fed_to(given[head.key], is_after_others) if head.is_leaf else None
         rounding = max(self.tolerance.rounding * math.sqrt(len(ours)), 0.01 * min(link.gap, 1))
         arguments = fed or given[head.key]
-        suspect = Suspect(
-            self.side, head.layer, arguments, self.other, partner.call.layer, distance, rounding
-        )
+        suspect = Suspect(self.side, head, arguments, self.other, partner.call, distance, rounding)
         if fed and suspect.agrees(lambda: self.side.call(head.layer, arguments)):
-            return self._before(head, before, their_before, parent, given)
+            return self._before(head, partner.call, before, their_before, given)
         output = guard.optional(lambda: self.side.call(head.layer, arguments), ())
         same_values = difference(arrays_in(output), partner.output_arrays()) <= rounding
         their_after = theirs[len(their_before) + 1 :]
@@ -291,6 +288,8 @@ class LayerSearch:
             has = "a" if keras_private.mask_of(tensors_in(output)[0]) is not None else "no"
             why = f"here it hands {has} mask on to the later layers, and no setting explains that."
             return replace(culprit, cause="code", why=why)
+        if explained.cause == "code" and bool(before) != bool(their_before):
+            return self._before(head, partner.call, before, their_before, given)
         if explained.cause == "code" and (ours[1:] or theirs[1:]):
             return replace(culprit, why="no variable and no setting of the layer explains it.")
         if explained.fix and is_after_others:
@@ -301,28 +300,36 @@ class LayerSearch:
     def _before(
         self,
         head: LayerCall,
+        their_head: LayerCall,
         ours: Sequence[LayerCall],
         theirs: Sequence[LayerCall],
-        parent: LayerCall,
         given: Mapping[str, Arguments],
     ) -> Culprit:
         """A layer only passes on what unpaired layers, or the code around it, did to its input."""
         assert self.other is not None
         message = f"The input of {_names([head])} differs, though the layers before it agree."
-        call, partner = parent, self.reference.calls.get(self.pairs.get(parent.key, ""))
+        call = blamed = self.parent_of(head)
+        partner = self.reference.calls.get(self.pairs.get(call.key, ""))
         if ours and theirs:
-            call, partner = ours[0], self.reference.calls[theirs[0].key]
+            call, blamed, partner = ours[0], ours[0], self.reference.calls[theirs[0].key]
         elif ours or theirs:
             where = "here" if ours else "on the other side"
             why = f"{_names(ours or theirs)} runs before {_names([head])} only {where}."
             return Culprit((ours or [head])[0].path, message, "code", why)
+        elif keras_private.is_graph(call.layer):  # It has no code, so its wiring differs.
+            blamed = head
+            if head.sources:
+                own = _names([self.calls[key] for key in head.sources])
+                sources = [self.their_calls[key] for key in their_head.sources]
+                other = _names(sources) if sources else "an input or the result of an op"
+                why = f"it reads {own} here, and {other} on the other side."
+                return Culprit(head.path, message, "code", why)
+        culprit = Culprit(blamed.path, message)
         if partner is None:
-            return Culprit(call.path, message)
-        layer, distance = partner.call.layer, partner.distance_to
+            return culprit
         arguments = partner.fed_to(given[call.key]) or given[call.key]
-        rounding = self.tolerance.total
-        suspect = Suspect(self.side, call.layer, arguments, self.other, layer, distance, rounding)
-        culprit = Culprit(call.path, message)
+        distance, rounding = partner.distance_to, self.tolerance.total
+        suspect = Suspect(self.side, call, arguments, self.other, partner.call, distance, rounding)
         return guard.optional(lambda: with_cause(culprit, suspect), culprit)
 
     def _their_agreeing(self) -> set[str]:
@@ -349,7 +356,7 @@ class LayerSearch:
         if is_theirs:
             side, layer = self.other or side, link.other.call.layer
             arguments = link.other.fed_to(arguments) or arguments
-        op = layer and not side.xla and first_non_finite_op(side, layer, arguments)
+        op = layer and not side.compiler and first_non_finite_op(side, layer, arguments)
         where = f'layer "{link.other.name}"' if is_theirs else f"layer {_names([link.call])}"
         if op:
             where = f"{spoken(op.op_type)} in {where}"
@@ -358,11 +365,12 @@ class LayerSearch:
         return f"Only {who} has a NaN or an infinity, from {where} on."
 
 
-def _run_or_refuse(run: Callable[[], Any], side: Side) -> None:
+def _run_or_refuse(run: Callable[[], Any], side: Side) -> Any:
     try:
-        run()
+        return run()
     except (ValueError, TypeError, tf.errors.OpError) as error:
-        way = " under XLA" if side.xla else f" in {side.policy}" if side.policy else ""
+        way = side.compiler and f" under {side.compiler}"
+        way = way or (f" in {side.policy}" if side.policy else "")
         raise ValueError(f'"{side.model.name}" cannot take this x{way}: {error}') from error
 
 
@@ -428,7 +436,4 @@ def _apart(size: float, agree: bool) -> str:
 
 
 def _names(calls: Sequence[LayerCall]) -> str:
-    names = [f'"{layer_name(call.path)}"' for call in calls]
-    if len(names) > 4:
-        return f"{', '.join(names[:3])} and {len(names) - 3} more"
-    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+    return listed([f'"{layer_name(call.path)}"' for call in calls])

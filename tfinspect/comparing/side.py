@@ -12,9 +12,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial, wraps
-from typing import Any
+from typing import Any, Literal
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfinspect.hooks.patching import Patch
@@ -25,6 +26,7 @@ from tfinspect.record.ops import facts_of
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Values = Sequence[tuple[Any, Any]]
 """Variables, each with a value to use in its place."""
+TENSOR = "a tensor"
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class LayerCall:
     """The keys of the calls that gave its inputs."""
     is_leaf: bool = True
     """False if it called layers of its own. Those inside a stock layer are not looked at."""
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+    """Its keyword arguments that are numbers, flags or strings, and `TENSOR` for the others."""
 
 
 Visit = Callable[[LayerCall, Arguments, Any], Any]
@@ -55,9 +59,24 @@ class Side:
     pinned: frozenset[int] = frozenset()
     """The ids of the layers that keep their own dtype policy."""
     training: bool = False
-    xla: bool = False
+    compiler: Literal["XLA", "Grappler"] | None = None
+    """What rewrites the model when its layers are recorded. Otherwise it runs eagerly."""
 
-    def run(self, x: Any, visit: Visit = lambda call, arguments, output: output) -> Any:
+    def compiled(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """The function as this side runs it on such arguments.
+
+        Calling a `tf.function` would make TensorFlow warn of retracing after a few comparisons.
+        """
+        if self.compiler is None:
+            return function
+        traced = tf.function(function, jit_compile=self.compiler == "XLA", autograph=False)
+        return traced.get_concrete_function(*arguments)
+
+    def result(self, x: Any) -> list[Tensor]:
+        """The model's output with no look at a layer, which would keep ops from being fused."""
+        return tensors_in(self.compiled(lambda x: self.run(x, None), x)(x))
+
+    def run(self, x: Any, visit: Visit | None) -> Any:
         with _Pass(self, visit, ()).open():
             return self.model(x, **self._mode(self.model))
 
@@ -194,7 +213,7 @@ class _Pass:
         known = ((t, self.makers.get(id(t))) for t in tensors_in((args, kwargs)))
         sources = tuple(maker[1] for tensor, maker in known if maker and maker[0]() is tensor)
         shapes = tuple(tuple(tensor.shape) for tensor in tensors_in(output))
-        call = LayerCall(key, path, layer, shapes, sources, frame.is_leaf)
+        call = LayerCall(key, path, layer, shapes, sources, frame.is_leaf, _keywords(kwargs))
         output = self.visit(call, (args, kwargs), output)
         for tensor in tensors_in(output):
             maker = self.makers.get(id(tensor))
@@ -211,6 +230,16 @@ class _Pass:
     def _note_draw(self, op_type: str, inputs: Any, outputs: Any) -> None:
         if self.stack and is_draw(op_type):
             self.stack[-1].has_drawn = True
+
+
+def _keywords(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Without those that Keras passes by itself: a mask, and inference mode."""
+    return {
+        name: TENSOR if tensors_in(value) else value
+        for name, value in kwargs.items()
+        if value is not None and name != "mask" and (name != "training" or value is True)
+        if tensors_in(value) or np.isscalar(value)
+    }
 
 
 def _takes_training(layer: Any, arguments: Arguments) -> bool:

@@ -321,6 +321,11 @@ def is_stock(layer: Any) -> bool:
     return type(layer).__module__.startswith(("keras.", "tf_keras.")) and not is_container
 
 
+def is_graph(layer: Any) -> bool:
+    """Whether it is a functional or a sequential model, which has no `call` of the user's."""
+    return is_model(layer) and type(layer).call.__module__.startswith(("keras.", "tf_keras."))
+
+
 def is_op_layer(layer: Any) -> bool:
     """Keras 2 makes a layer of each op in a functional model, which Keras 3 does not."""
     return is_stock(layer) and type(layer).__name__ in ("TFOpLambda", "SlicingOpLambda")
@@ -375,7 +380,36 @@ def twin_of(layer: Any, policy: str | None, values: Sequence[tuple[Any, Any]]) -
             own[name] = twin_of(value, policy, values)
         elif name in ("_states", "states") and is_keras_2(layer):
             own[name] = tf.nest.map_structure(stand_in, value)
+        elif name == "_nodes_by_depth" and not is_keras_2(layer):
+            own[name] = _forgetful_nodes(value, layer.outputs)
+        elif name == "_functional" and value is not None:  # A Sequential goes straight to `call`.
+            own[name] = twin_of(value, policy, values)
+    if values and is_stock(layer) and type(layer).__name__ == "Normalization":
+        twin.finalize_state()  # It computes with copies of its variables.
     return twin
+
+
+def _forgetful_nodes(by_depth: dict[int, list[Any]], outputs: Sequence[Any]) -> dict[int, Any]:
+    """A functional model's nodes, made to drop each tensor once the last of them has read it.
+
+    Keras 3 would keep all the layers' outputs until an eager call ends.
+    """
+
+    def fill_in(arguments: Any, spent: set[int], tensors: dict[int, Any]) -> Any:
+        filled = arguments.fill_in(tensors)
+        for key in spent:
+            tensors.pop(key, None)
+        return filled
+
+    copies, read_later = {}, set(map(id, outputs))
+    for depth in sorted(by_depth):  # From the outputs back.
+        copies[depth] = [copy.copy(node) for node in by_depth[depth]]
+        for node in reversed(copies[depth]):
+            spent, arguments = set(map(id, node.input_tensors)) - read_later, node.arguments
+            read_later |= spent
+            node.arguments = copy.copy(arguments)
+            node.arguments.fill_in = functools.partial(fill_in, arguments, spent)
+    return copies
 
 
 def layers_with_own_policy(model: Any) -> list[Any]:
