@@ -7,7 +7,7 @@ stacks tags along with the elements, so that each row of a batch has its own.
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
@@ -16,6 +16,7 @@ from tfinspect.private.tf_private import Tensor
 from tfinspect.samples.maps import MapFunctions
 from tfinspect.samples.pipeline.names import Namer
 
+Dataset: TypeAlias = tf.data.Dataset
 Tags = Mapping[str, Tensor]
 
 LOST = -1
@@ -102,7 +103,7 @@ def captures_element(function: Function) -> bool:
 class Tagged:
     """A dataset of pairs `(tags, element)`, with what is needed to read its tags."""
 
-    dataset: tf.data.Dataset
+    dataset: Dataset
     positions: tuple[str, ...]
     """The keys of the tags that hold positions. The first counts these very elements."""
     namer: Namer
@@ -128,7 +129,7 @@ class Tagged:
     def is_batched(self) -> bool:
         return bool(self.dataset.element_spec[0][self.positions[0]].shape.rank)
 
-    def then(self, change: Callable[[tf.data.Dataset], tf.data.Dataset]) -> "Tagged":
+    def then(self, change: Callable[[Dataset], Dataset]) -> "Tagged":
         """With one more stage, which leaves each element with its tags."""
         return replace(self, dataset=change(self.dataset))
 
