@@ -212,6 +212,13 @@ def test_the_kinds_of_arithmetic():
     for name in (name for name in NUMERIC if facts_of(name).gives):
         (low, high), out = facts_of(name).gives, call(name, [tf.constant([[-80.0, 80.0]])], {})[0]
         assert np.allclose(np.clip(out, -9, 9), np.clip([low, high], -9, 9), atol=0.02), name
+    for name in rows_with(never_negative=True):
+        assert not (plain(name, "all pairs")[0] < 0).any(), name
+    for name in rows_with(clips=True):
+        assert facts_of(name).passes == "bound", name
+        assert len(arguments(name, X, Y)[0]) > 1, name
+    for name in rows_with(is_log=True):
+        assert np.isclose(call(name, [tf.constant(1e9)], {})[0], math.log(1e9)), name
     for name in rows_with(levels_off=True):
         assert np.isfinite([plain(name, end)[0][PLACE] for end in ("inf", "-inf")]).any(), name
     for name in set(rows_with(zero_masks=True)) - {"LogicalAnd"}:

@@ -159,7 +159,8 @@ def _is_sound_if_wider(born: Spot, way: Way, values: Values) -> bool:
         return False
     if way.ending == "constant" and size >= _MARKER:
         return False
-    if dump.op_type in ("Prod", "Cumprod") or (dump.op_type == "Exp" and _is_undone(dump, values)):
+    is_undone = dump.op_type == "Exp" and _is_undone(dump, values)
+    if is_undone or facts_of(dump.op_type).is_long_product:
         return True
     with contextlib.suppress(LostError):
         if dump.dtype == "float16" and (exact := values.true_result(born)):
@@ -175,7 +176,7 @@ def _is_undone(exponential: Dump, values: Values) -> bool:
             facts = facts_of(reader.op_type)
             if reader.phase != exponential.phase:  # A model's output is wanted as it is.
                 continue
-            if reader.op_type in ("Log", "Log1p"):
+            if facts.is_log:
                 return True
             if facts.passes == "quotient":
                 divisor = itertools.islice(values.ancestors(values.inputs(reader)[-1]), 1, _NEAR)

@@ -102,7 +102,7 @@ def _allowances(case: Case) -> Attempts:
     """How to take a valid value. A floor would make all the negative ones of a feature alike."""
     op = case.failing
     is_feature = case.is_unchanged and op.phase in ("input", "forward") and op.node.site
-    if is_feature and op.op_type in ("Log", "Log1p") and case.operand < 0:
+    if is_feature and facts_of(op.op_type).is_log and case.operand < 0:
         one = 1 if op.op_type == "Log" else 0
         size = before(op, lambda x: one + np.abs(x))
         yield Attempt("take a log that keeps the sign, as in sign(x) * log1p(abs(x))", size)
@@ -133,15 +133,7 @@ def _is_never_negative(dump: Dump) -> bool:
     facts, inputs = facts_of(dump.op_type), dump.inputs
     if dump.node.bookkeeping and not inputs:
         return (dump.summary.min or 0) >= 0
-    if dump.op_type in (
-        "Square",
-        "Abs",
-        "ComplexAbs",
-        "SquaredDifference",
-        "Relu",
-        "Relu6",
-        "Sqrt",
-    ):
+    if facts.never_negative:
         return True
     if dump.op_type == "Pow":
         return inputs[1].summary.min == inputs[1].summary.max == 2

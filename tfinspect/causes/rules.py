@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tfinspect.causes.terms import Term, terms_of
 from tfinspect.causes.values import Spot, Values
+from tfinspect.diagnose.case import is_linear
 from tfinspect.record import Dump, Ending, Unfit
 from tfinspect.record.ops import Passes, facts_of
 
@@ -214,7 +215,7 @@ def _exact(spot: Spot, terms: Sequence[Term], unfit: Unfit) -> Lead | Ending:
             return "clamped"
         terms = picked
     # Equal rows stay equal through a layer, but no single input decides what it gives.
-    if unfit == "exact" and (passes == "weighted" or spot.dump.op_type == "BiasAdd"):
+    if unfit == "exact" and is_linear(spot.dump):
         return "unbounded"
     first = _varying(terms)[0]
     return Lead(first.spot, unfit if first.value or first.spot.dump.dtype == "bool" else "zero")

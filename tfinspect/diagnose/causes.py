@@ -7,17 +7,6 @@ from tfinspect.diagnose.case import Case
 from tfinspect.record import Cause, Check, Dump, Writer
 from tfinspect.record.ops import facts_of
 
-_UNSATURATED = {
-    "Exp": "use expm1(x) in place of exp(x) - 1",
-    "Elu": "use softplus(x) in place of elu(x) + 1, and work with its log where it gets small",
-    "Erf": "use erfc(x) in place of 1 - erf(x)",
-    "Tanh": (
-        "work from what goes into the tanh: 1 - tanh(x) is 2 * sigmoid(-2 * x), and 1 + tanh(x) "
-        "is 2 * sigmoid(2 * x), so their logs follow from log_sigmoid"
-    ),
-}
-"""By the op whose result is rounded to its limit."""
-
 
 class Account(NamedTuple):
     """The fields of a finding that say why, and what to do."""
@@ -84,17 +73,11 @@ def stable_form(case: Case) -> str | None:
     """Advice on a formula that gives in this dtype what the failing one gives in a wider one."""
     source, failing, ending = case.source, case.failing, case.trail.ending
     if case.trail.unfit == "huge":
-        if (
-            facts_of(failing.op_type).passes == "product"
-            and facts_of(failing.op_type).flow != "each"
-        ):
+        if facts_of(failing.op_type).is_long_product:
             return "add up logs in place of multiplying"
-        is_exp = failing.op_type == "Exp"
-        return (
-            "use the stable form of the formula: logsumexp, softmax, softplus or sigmoid"
-            if is_exp
-            else None
-        )
+        if failing.op_type == "Exp":
+            return "use the stable form of the formula: logsumexp, softmax, softplus or sigmoid"
+        return None
     if ending not in ("underflow", "saturation") or source.op_type == "Cast":
         return None
     is_saturated = ending == "saturation"
@@ -106,7 +89,7 @@ def stable_form(case: Case) -> str | None:
         stable = "logsumexp of the other logits" if is_saturated else "log_softmax"
         return f"work from the logits, with {stable} or from_logits=True"
     if is_saturated:
-        return _UNSATURATED.get(source.op_type)
+        return facts_of(source.op_type).unsaturated
     if source.dtype == "float16" and source.op_type != "Exp":
         return None
     if source.op_type == "Softplus":

@@ -8,15 +8,6 @@ from tfinspect.diagnose.words import number
 from tfinspect.record import Birth, Dump, Evidence, Harm, IndexFault, Trace
 from tfinspect.record.ops import facts_of
 
-_OVERFLOWS = {
-    "Square": "Squaring {a}",
-    "Mul": "Multiplying {a} by {b}",
-    "Pow": "{a} to the power {b}",
-    "Cast": "The value {a}",
-    "Add": "Adding {a} and {b}",
-    "AddV2": "Adding {a} and {b}",
-}
-
 
 def what_happened(trace: Trace, birth: Birth) -> str:
     """A sentence on what the op did with which numbers, in which rows."""
@@ -115,7 +106,7 @@ def _in_op(birth: Birth, dump: Dump) -> str:
     if birth.parents:
         return "It combines infinities with 0 or with each other{rows}, which gives NaN."
     peak = max((read.summary.peak for read in inputs), default=0.0)
-    subject = _OVERFLOWS.get(op) if birth.operands else None
+    subject = facts.overflow if birth.operands else None
     if peak < 1e4 and (birth.nan or not (subject or dump.dtype == "float16")):
         return f"{op} gives {number(birth.result)} for its finite input{{rows}}."
     subject = subject or f"{op}, on values up to {number(peak)},"

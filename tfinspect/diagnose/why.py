@@ -9,7 +9,6 @@ from tfinspect.diagnose.words import number, op_of, place_of
 from tfinspect.record import Dump, Ending, Writer
 from tfinspect.record.ops import facts_of
 
-_CLIPS = ("Minimum", "Maximum", "ClipByValue")
 _SMALLEST = {"float32": 2.0**-126, "bfloat16": 2.0**-126, "float16": 2.0**-24}
 
 
@@ -227,7 +226,7 @@ def _saturation(case: Case) -> str:
         f"the {op_of(case.source)}{of_what}{place_of(case.source)} is rounded to exactly "
         f"{number(case.value)} in {case.source.dtype}"
     )
-    limits = (read for d in case.dumps[1:-1] if d.op_type in _CLIPS for read in d.inputs)
+    limits = (read for d in case.dumps[1:-1] if facts_of(d.op_type).clips for read in d.inputs)
     if any(read.node.bookkeeping and read.summary.max == case.value for read in limits):
         story += f". The clip lets that through, since its limit is {number(case.value)} there too"
     return story

@@ -15,6 +15,7 @@ from tfinspect.causes.edits.spelling import MissingNameError, Spelling
 from tfinspect.diagnose.case import Case
 from tfinspect.record import Birth, Dump, Finding, Site
 from tfinspect.record.edit import NoFixError
+from tfinspect.record.ops import facts_of
 
 _FOR_VALID_DATA = "The edit is for values that are valid; if these are not, correct the data."
 _ONLY_A_GUARD = "This is only a guard, since no stable form was found for this function."
@@ -48,7 +49,7 @@ def why_a_guard_would_hide(case: Case) -> str | None:
         return "A guard would leave the weight out of range, and without a gradient."
     if cause == "data" and case.operand != 0 and op.op_type not in ("Log1p", "Cholesky"):
         return "The value in the data is out of range, and a guard would only hide it."
-    if cause == "range" and op.op_type in ("Log", "Log1p") and case.operand != 0:
+    if cause == "range" and facts_of(op.op_type).is_log and case.operand != 0:
         return "A guard would leave the outputs that are out of range without a gradient."
     if ending == "no_elements" and source.node.is_given:
         return f"{case.part} is empty. A guard would drop its part of the result in silence."
@@ -57,7 +58,7 @@ def why_a_guard_would_hide(case: Case) -> str | None:
     operand = suspects.operand_of(op)
     if cause == "constant" and ending != "counter" and operand and operand.node.bookkeeping:
         return "The operand is a constant, and only you know its right value."
-    if cause == "precision" and any(d.op_type in ("Prod", "Cumprod") for d in case.dumps):
+    if cause == "precision" and any(facts_of(d.op_type).is_long_product for d in case.dumps):
         return "A long product has underflowed, and a guard would give a wrong result."
     if cause == "precision" and any(d.node.variable and d.phase == "metric" for d in case.dumps):
         return "The metric's stored total has lost its value, and a guard would give a wrong one."

@@ -6,13 +6,11 @@ from tfinspect.diagnose.health.checkup import Checkup
 from tfinspect.diagnose.health.saturation import saturates
 from tfinspect.diagnose.roles import downstream, loss_scale
 from tfinspect.record import Birth, Dump, Finding
+from tfinspect.record.ops import facts_of
 
 LOW_SCALE = 1.0
 VANISHING_SCALE = 2.0**-14  # The smallest normal float16.
 
-# Their infinities are exact, and would be there in any precision.
-_POLES = frozenset({"Log", "Log1p", "Atanh", "Lgamma", "Digamma", "Xlogy", "Xlog1py"})
-_QUOTIENTS = frozenset({"RealDiv", "Div", "Reciprocal", "Inv", "Rsqrt", "Pow"})
 _TAKE_MASKS = frozenset({"Softmax", "LogSoftmax", "Exp", "Max"})
 
 
@@ -67,8 +65,10 @@ def _is_overflow(checkup: Checkup, birth: Birth, dump: Dump) -> bool:
     if birth.source != "op":
         # A ready-made infinity is usually meant, but Normalization casts its statistics.
         return checkup.call.layers.get(dump.layer_path or "") == "Normalization"
-    exact = dump.op_type in _POLES or (dump.op_type in _QUOTIENTS and 0 in birth.operands)
-    return not exact
+    # The infinity of a log, or of a division by 0, is exact. It would be there in any precision.
+    facts = facts_of(dump.op_type)
+    is_at_pole = facts.accepts is not None and (facts.passes is None or 0 in birth.operands)
+    return not is_at_pole
 
 
 def _is_mask(birth: Birth, dump: Dump) -> bool:

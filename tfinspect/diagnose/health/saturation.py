@@ -50,7 +50,7 @@ def _least_size(result: Dump, operand: Dump, size: float, peak: float) -> float:
         return size
     if _is_sum(op):
         return max(size - peak, 0.0)
-    if op in ("Log", "Log1p", "Sqrt"):
+    if op == "Sqrt" or facts_of(op).is_log:
         return math.sqrt(size) if op == "Sqrt" else math.log1p(size)
     if op == "Mul":
         factors = [other.summary for other in result.inputs if other is not operand]

@@ -7,6 +7,7 @@ import numpy as np
 
 from tfinspect.diagnose.roles import downstream
 from tfinspect.record import Array, Dump, NotKeptError, as_real, is_numeric, summarise
+from tfinspect.record.ops import OPS, facts_of
 
 MOVES = frozenset(
     {"Identity", "StopGradient", "EnsureShape", "Cast"}
@@ -15,7 +16,7 @@ MOVES = frozenset(
 """Ops that hand on all the values of one operand."""
 PICKS = frozenset({"StridedSlice", "Slice", "Split", "SplitV", "Unpack", "Select", "SelectV2"})
 """Ops that hand on some of them."""
-CLIPS = frozenset({"Minimum", "Maximum", "ClipByValue"})
+CLIPS = frozenset(name for name, row in OPS.items() if row.clips)
 
 
 def ancestry(dump: Dump, through: Collection[str] = MOVES) -> list[Dump]:
@@ -23,7 +24,7 @@ def ancestry(dump: Dump, through: Collection[str] = MOVES) -> list[Dump]:
     line = [dump]
     while dump.op_type in through:
         operands = list(filter(_is_data, dump.inputs))
-        if dump.op_type.startswith("Select"):
+        if facts_of(dump.op_type).flow == "select":
             # `Embedding` wraps negative ids around, and hands on the others in the last branch.
             operands = [each for each in operands if each.dtype != "bool"][-1:]
         if len(operands) != 1:
@@ -92,7 +93,7 @@ def masked_fraction(term: Dump) -> float:
             fraction += 1 - dump.summary.size / max(d.summary.size or 1 for d in dump.inputs)
         elif dump.op_type in ("Mul", "MulNoNan"):
             fraction += sum(weights.summary.zero / weights.summary.size for weights in others)
-        elif dump.op_type.startswith("Select") and others and others[0] is dump.inputs[0]:
+        elif facts_of(dump.op_type).flow == "select" and others and others[0] is dump.inputs[0]:
             false = others[0].summary.zero / others[0].summary.size
             fraction += 1 - false if dump.inputs[-1] in later else false
     return fraction

@@ -99,6 +99,10 @@ class OpFacts:
     """The ways in which it makes a NaN or an infinity. The first that fits is told to the user."""
     gradient: str | None = None
     """Why its gradient fails where the op itself is finite."""
+    overflow: str | None = None
+    """What it does, as the start of a sentence on a result that is too large."""
+    unsaturated: str | None = None
+    """Advice for a formula that fails because this op's result is rounded to its limit."""
     passes: Passes | None = None
     """What kind of arithmetic it is. The search for a cause follows a value back by this."""
     accepts: Accepts | None = None
@@ -113,6 +117,11 @@ class OpFacts:
     """It keeps or reverses the order of values, so Grappler drops it in front of an argmax."""
     levels_off: bool = False
     """Towards one infinity or both, its output nears a finite limit."""
+    never_negative: bool = False
+    """Its output is at least 0, whatever its inputs."""
+    clips: bool = False
+    """It holds its operand to a limit that another input gives."""
+    is_log: bool = False
     zero_masks: bool = False
     """Where one of its two operands is 0, a finite value in the other has no effect."""
 
@@ -173,3 +182,8 @@ class OpFacts:
     def makes_number_of_nan(self) -> str | None:
         """What users call it, if it can turn a NaN into an ordinary result."""
         return self.decision or self.swallows
+
+    @property
+    def is_long_product(self) -> bool:
+        """Whether it multiplies all the elements along an axis."""
+        return self.passes == "product" and self.flow != "each"

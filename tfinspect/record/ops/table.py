@@ -53,6 +53,12 @@ _SINGULAR = (Failure(_always, "The matrix{rows} is singular or not positive defi
 _SPECTRUM_SLOPE = (
     "The matrix{rows} has equal or zero singular values, where the slope is undefined."
 )
+_FOR_EXP = "use expm1(x) in place of exp(x) - 1"
+_FOR_ELU = "use softplus(x) in place of elu(x) + 1, and work with its log where it gets small"
+_FOR_TANH = (
+    "work from what goes into the tanh: 1 - tanh(x) is 2 * sigmoid(-2 * x), and 1 + tanh(x) "
+    "is 2 * sigmoid(2 * x), so their logs follow from log_sigmoid"
+)
 _NO_ALIGNMENT = Failure(
     _always,
     "A label{rows} has no alignment: it needs a time step for each of its characters, and one "
@@ -88,7 +94,8 @@ def _is_reserve_or_no_cell_state(slot: int, attrs: Mapping[str, Any]) -> bool:
 
 _ACTIVATION = "an activation"
 _BOUND = _each("bound", xla_differs="on_non_finite")
-_RELU = replace(_BOUND, swallows="a ReLU", monotonic=True, levels_off=True)
+_CLIP = replace(_BOUND, clips=True)
+_RELU = replace(_BOUND, swallows="a ReLU", monotonic=True, levels_off=True, never_negative=True)
 _EXTREME = OpFacts("reduce", passes="bound", xla_differs="on_non_finite")
 _QUOTIENT = _each(
     "quotient", *_DIVIDE, gradient=_DIVISOR_SLOPE, accepts=replace(_DIVISOR, operand=1)
@@ -110,13 +117,15 @@ OPS: dict[str, OpFacts] = {
         " OptionalGetValue",
         OpFacts(passes="copy"),
     ),
-    "Cast": _each("copy", decision="a cast to integers"),
+    "Cast": _each("copy", decision="a cast to integers", overflow="The value {a}"),
     # Arithmetic on each element.
-    **_rows("Add AddV2 AddN", _each("sum", _BOTH_INFINITE)),
+    **_rows("Add AddV2", _each("sum", _BOTH_INFINITE, overflow="Adding {a} and {b}")),
+    "AddN": _each("sum", _BOTH_INFINITE),
     "BiasAdd": _each("sum"),
-    **_rows("Sub SquaredDifference", _each("difference", _BOTH_INFINITE)),
+    "Sub": _each("difference", _BOTH_INFINITE),
+    "SquaredDifference": _each("difference", _BOTH_INFINITE, never_negative=True),
     "Neg": _each("product", monotonic=True),
-    "Mul": _each("product", _ZERO_TIMES_INF, zero_masks=True),
+    "Mul": _each("product", _ZERO_TIMES_INF, overflow="Multiplying {a} by {b}", zero_masks=True),
     "MulNoNan": _each("product", drops=True, zero_masks=True),
     **_rows("RealDiv Div FloorDiv FloorMod Mod", _QUOTIENT),
     **_rows("DivNoNan Xdivy", replace(_QUOTIENT, drops=True)),
@@ -124,8 +133,11 @@ OPS: dict[str, OpFacts] = {
         "Reciprocal Inv",
         _each("quotient", Failure(_always, "It divides 1 by {a}{rows}."), accepts=_DIVISOR),
     ),
-    **_rows("Abs Square ComplexAbs", _each("power")),
-    "Sqrt": _each("power", _ROOT, gradient=_ROOT_SLOPE, accepts=_POSITIVE, monotonic=True),
+    **_rows("Abs ComplexAbs", _each("power", never_negative=True)),
+    "Square": _each("power", overflow="Squaring {a}", never_negative=True),
+    "Sqrt": _each(
+        "power", _ROOT, gradient=_ROOT_SLOPE, accepts=_POSITIVE, monotonic=True, never_negative=True
+    ),
     "Rsqrt": _each(
         "quotient",
         _ROOT,
@@ -134,8 +146,15 @@ OPS: dict[str, OpFacts] = {
         accepts=_POSITIVE,
         monotonic=True,
     ),
-    "Pow": _each("power", *_POWER, gradient=_POWER_SLOPE, accepts=_POSITIVE, swallows="a power"),
-    "Exp": _levelling("positive", _EXP, gives=(0, math.inf)),
+    "Pow": _each(
+        "power",
+        *_POWER,
+        gradient=_POWER_SLOPE,
+        overflow="{a} to the power {b}",
+        accepts=_POSITIVE,
+        swallows="a power",
+    ),
+    "Exp": _levelling("positive", _EXP, gives=(0, math.inf), unsaturated=_FOR_EXP),
     "Expm1": _levelling(None, _EXP),
     "Sinh": _each(None, _EXP, monotonic=True),
     "Cosh": _each(None, _EXP),
@@ -145,12 +164,14 @@ OPS: dict[str, OpFacts] = {
         gradient="The log is taken of 0 or nearly 0{rows}, where its slope is infinite.",
         accepts=_POSITIVE,
         monotonic=True,
+        is_log=True,
     ),
     "Log1p": _each(
         None,
         Failure(_always, "log1p needs more than -1, and gets {a}{rows}."),
         accepts=Accepts(-1, guard="keras.ops.maximum(x, -{near_one})"),
         monotonic=True,
+        is_log=True,
     ),
     "Xlogy": _each(
         None,
@@ -187,17 +208,17 @@ OPS: dict[str, OpFacts] = {
     "Sigmoid": _levelling("positive", gives=(0, 1), swallows=_ACTIVATION),
     "Softplus": _levelling("positive", gives=(0, math.inf)),
     "Erfc": _levelling("positive"),
-    "Tanh": _levelling("squash", gives=(-1, 1), swallows=_ACTIVATION),
-    "Elu": _levelling("squash", gives=(-1, math.inf), swallows=_ACTIVATION),
-    "Erf": _levelling("squash"),
+    "Tanh": _levelling("squash", gives=(-1, 1), swallows=_ACTIVATION, unsaturated=_FOR_TANH),
+    "Elu": _levelling("squash", gives=(-1, math.inf), swallows=_ACTIVATION, unsaturated=_FOR_ELU),
+    "Erf": _levelling("squash", unsaturated="use erfc(x) in place of 1 - erf(x)"),
     "Softsign": _each("squash", gives=(-1, 1), monotonic=True),
     "Selu": _levelling(None, gives=(-1.76, math.inf), swallows=_ACTIVATION),
     "Relu": replace(_RELU, gives=(0, math.inf)),
     "Relu6": replace(_RELU, gives=(0, 6)),
     "LeakyRelu": _each(xla_differs="on_non_finite", swallows="a leaky ReLU"),
-    "Maximum": replace(_BOUND, swallows="a maximum"),
-    "Minimum": replace(_BOUND, swallows="a minimum"),
-    "ClipByValue": replace(_BOUND, swallows="a clip"),
+    "Maximum": replace(_CLIP, swallows="a maximum"),
+    "Minimum": replace(_CLIP, swallows="a minimum"),
+    "ClipByValue": replace(_CLIP, swallows="a clip"),
     "Softmax": OpFacts(
         "last_axis", _SOFTMAX, passes="positive", gives=(0, 1), xla_differs="on_non_finite"
     ),
