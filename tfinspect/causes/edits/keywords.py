@@ -97,8 +97,9 @@ def _makes(call: ast.Call, made: Any) -> bool:
         now = getattr(made, name, None)
         now = getattr(now, "__name__", now) if name == "activation" else now
         given = node.value if isinstance(node, ast.Constant) else None
-        given = given if isinstance(given, str) else number_in(node)
-        is_comparable = name != "dtype" and isinstance(now, str | int | float)
+        given = given if isinstance(given, str | bool) else number_in(node)
+        # A dtype is kept in another form, and fine-tuning changes `trainable` later.
+        is_comparable = name not in ("dtype", "trainable") and isinstance(now, str | int | float)
         if given is not None and is_comparable and given != now:
             return False
     return True
