@@ -1,7 +1,7 @@
 """Put each fault's suspected cause, and then the advice for it, to the test on the bench."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +11,6 @@ from tfinspect.causes.suspects import Attempt
 from tfinspect.diagnose import origin
 from tfinspect.diagnose.case import Case, case_of
 from tfinspect.diagnose.origin import Blame
-from tfinspect.execute.variables import State
 from tfinspect.experiment.bench import Bench, Result
 from tfinspect.record import Check, Trace
 from tfinspect.record.trail import Claim
@@ -27,11 +26,8 @@ does not depend on how busy the machine is."""
 _UNUSUAL = 1e4
 """A fix that leaves results this many times their usual size has only hidden the fault."""
 
-EarlierWeights = Callable[[int], State | None]
-"""Gives the sound variables from before a step of the same call, if any were kept."""
 
-
-def with_checks(bench: Bench, earlier: EarlierWeights) -> Trace:
+def with_checks(bench: Bench, earlier: divergence.EarlierWeights) -> Trace:
     """The bench's trace, with the experiments on each fault that has a trail."""
     trace, tester = bench.trace, _Tester(bench)
     births, strays = list(trace.births), list(trace.index_faults)

@@ -19,8 +19,11 @@ _STEPS = 10
 _CLIMB = 3.0
 _HUGE_GROWTH = 1e3
 
+EarlierWeights = Callable[[int], State | None]
+"""Gives the sound variables from before a step of the same call, if any were kept."""
 
-def checks(bench: Bench, birth: Birth, earlier: Callable[[int], State | None]) -> Iterator[Check]:
+
+def checks(bench: Bench, birth: Birth, earlier: EarlierWeights) -> Iterator[Check]:
     """The experiments on divergence and on its fixes. None if the losses do not suggest it."""
     step = bench.trace.dumps[birth.dump].step
     if (began := divergence.onset(step, birth)) is None or (state := earlier(began)) is None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from tfinspect.diagnose import words
 from tfinspect.diagnose.origin import Blame
+from tfinspect.diagnose.roles import upstream
 from tfinspect.diagnose.words import number
 from tfinspect.record import Birth, Cause, Check, Dump, Hop, IndexFault, Trace, Trail, Writer
 from tfinspect.record.ops import Accepts, facts_of
@@ -191,13 +192,8 @@ def _harms_directly(trace: Trace, births: set[int]) -> bool:
     The real step's loss may have been finite all the same, if a fused kernel made a number of them.
     """
     starts = {trace.births[number].dump for number in births}
-    pending, seen = [harm.dump for harm in trace.harms if harm.dump is not None], set()
-    while pending:
-        dump = trace.dumps[pending.pop()]
-        if dump in seen or dump.phase == "backward" or births.isdisjoint(dump.births):
-            continue
-        if dump.index in starts:
-            return True
-        seen.add(dump)
-        pending.extend(dump.input_indexes)
-    return False
+    harmed = (trace.dumps[harm.dump] for harm in trace.harms if harm.dump is not None)
+    on_the_way = upstream(
+        harmed, lambda dump: dump.phase != "backward" and not births.isdisjoint(dump.births)
+    )
+    return any(dump.index in starts for dump in on_the_way)

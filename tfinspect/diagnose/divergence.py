@@ -1,6 +1,6 @@
 """Tell a fit that diverged from one that met a bad sample."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -141,15 +141,12 @@ def _meets_weights(part: Dump) -> bool:
     return any(facts_of(reader.op_type).passes == "weighted" for reader in readers)
 
 
-def _still_large(part: Dump) -> Iterator[Dump]:
+def _still_large(part: Dump) -> list[Dump]:
     """A part of the batch, and the floats made from it for as long as they stay large."""
-    pending, seen = [part], {part}
-    while pending:
-        dump = pending.pop()
-        yield dump
-        for reader in set(dump.consumers) - seen:
-            facts = facts_of(reader.op_type)
-            keeps_scale = facts.flow != "mix" and not facts.indexing and "float" in reader.dtype
-            if keeps_scale and reader.phase != "backward" and reader.summary.peak > _UNSCALED:
-                seen.add(reader)
-                pending.append(reader)
+
+    def stays_large(reader: Dump) -> bool:
+        facts = facts_of(reader.op_type)
+        keeps_scale = facts.flow != "mix" and not facts.indexing and "float" in reader.dtype
+        return keeps_scale and reader.phase != "backward" and reader.summary.peak > _UNSCALED
+
+    return [part, *roles.downstream(part, stays_large)]

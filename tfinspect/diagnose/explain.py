@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from tfinspect.diagnose import words
+from tfinspect.diagnose.roles import reachable
 from tfinspect.diagnose.words import number
 from tfinspect.record import Birth, Dump, Evidence, Harm, IndexFault, Trace
 from tfinspect.record.ops import facts_of
@@ -51,12 +52,8 @@ def _bad_variable(birth: Birth, dump: Dump) -> str:
 
 def _feature(birth: Birth, dump: Dump) -> str | None:
     """The part of the data that an adapted layer's op works on, if it works on just one."""
-    seen, waiting = set[Dump](), list(dump.inputs)
-    while waiting:
-        if (earlier := waiting.pop()) not in seen:
-            seen.add(earlier)
-            waiting += () if earlier.node.is_given else earlier.inputs
-    given = [one for one in seen if one.node.is_given]
+    earlier = reachable(dump.inputs, lambda one: () if one.node.is_given else one.inputs)
+    given = [one for one in earlier if one.node.is_given]
     if len(given) != 1 or (name := given[0].node_name.removeprefix("record/")) == "record":
         return None
     if given[0].op_type != "Placeholder" and name != given[0].node_name:

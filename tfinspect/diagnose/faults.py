@@ -249,9 +249,8 @@ def _why_not_reproduced(trace: Trace, symptom: Symptom) -> tuple[str, str]:
     if any("ran afresh" in note and "Random" in note for note in trace.notes):
         return trace.notes[0], "draw with keras.random, which a replay always repeats."
     if trace.notes and re.search("ends at (ScanDataset|ReduceDataset|Iterator)", trace.notes[0]):
-        return trace.notes[
-            0
-        ], "loop over the data in Python, and call a tf.function for each batch."
+        fix = "loop over the data in Python, and call a tf.function for each batch."
+        return trace.notes[0], fix
     if trace.notes:
         return trace.notes[0], "look at the step's dumps up to there, and at its batch."
     return "Why is not known.", "look at the step's batch, and at its largest values."

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from tfinspect.diagnose.roles import upstream
 from tfinspect.record import Harm, Step, Symptom, Trace
 
 IsIgnored = Callable[[str | None], bool]
@@ -122,12 +123,6 @@ def carriers(trace: Trace, blame: Blame) -> frozenset[int]:
     carried = {
         n for n, b in enumerate(trace.births) if n == blame.birth or blame.birth in b.parents
     }
-    seen: set[int] = set()
-    pending = [harm.dump for harm in blame.harms if harm.dump is not None]
-    while pending:
-        index = pending.pop()
-        dump = trace.dumps[index]
-        if index not in seen and not carried.isdisjoint(dump.births):
-            seen.add(index)
-            pending.extend(dump.input_indexes)
-    return frozenset(seen | {trace.births[blame.birth].dump})
+    harmed = (trace.dumps[harm.dump] for harm in blame.harms if harm.dump is not None)
+    on_the_way = upstream(harmed, lambda dump: not carried.isdisjoint(dump.births))
+    return frozenset(dump.index for dump in on_the_way) | {trace.births[blame.birth].dump}

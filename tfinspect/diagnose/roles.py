@@ -1,6 +1,6 @@
 """What a tensor or a layer is for. It is read off the graph, and never off the user's names."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from tfinspect.record import Dump, Step
@@ -73,13 +73,28 @@ def learning_rates(step: Step) -> list[Dump]:
 
 def downstream(start: Dump, follow: Callable[[Dump], bool]) -> Iterator[Dump]:
     """The dumps that depend on `start` by way of dumps for which `follow` holds."""
-    seen, pending = {start}, [start]
+    return reachable(start.consumers, lambda dump: dump.consumers, follow)
+
+
+def upstream(starts: Iterable[Dump], follow: Callable[[Dump], bool] = bool) -> Iterator[Dump]:
+    """These dumps and all that they were computed from, by way of those that `follow` accepts."""
+    return reachable(starts, lambda dump: dump.inputs, follow)
+
+
+def reachable(
+    starts: Iterable[Dump],
+    neighbours: Callable[[Dump], Iterable[Dump]],
+    follow: Callable[[Dump], bool] = bool,
+) -> Iterator[Dump]:
+    """The starts, their neighbours and so on, each once. A dump that `follow` refuses is left
+    out, and the search does not go on from it."""
+    seen, pending = set[Dump](), [starts]
     while pending:
-        for consumer in pending.pop().consumers:
-            if consumer not in seen and follow(consumer):
-                seen.add(consumer)
-                pending.append(consumer)
-                yield consumer
+        for dump in pending.pop():
+            if dump not in seen and follow(dump):
+                seen.add(dump)
+                yield dump
+                pending.append(neighbours(dump))
 
 
 def weights_read_by(dump: Dump) -> list[Dump]:
@@ -104,12 +119,11 @@ def _only_hands_on(dump: Dump) -> bool:
 
 def _nearest_products(dump: Dump) -> Iterator[Dump]:
     """The matrix products that an op's operands come from, with no other product in between."""
-    pending, seen = list(dump.inputs), set()
-    while pending:
-        earlier = pending.pop()
-        if earlier not in seen and "float" in earlier.dtype:
-            seen.add(earlier)
-            if facts_of(earlier.op_type).passes == "weighted":
-                yield earlier
-            else:
-                pending.extend(earlier.inputs)
+
+    def is_product(earlier: Dump) -> bool:
+        return facts_of(earlier.op_type).passes == "weighted"
+
+    floats = reachable(
+        dump.inputs, lambda d: () if is_product(d) else d.inputs, lambda d: "float" in d.dtype
+    )
+    return filter(is_product, floats)

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from tfinspect.diagnose import words
 from tfinspect.diagnose.health.checkup import Checkup
 from tfinspect.diagnose.health.comparisons import comparisons
-from tfinspect.diagnose.health.sources import CLIPS, MOVES, PICKS, ancestry, source, upstream
+from tfinspect.diagnose.health.sources import CLIPS, MOVES, PICKS, ancestry, source
+from tfinspect.diagnose.roles import upstream
 from tfinspect.record import Dump, Finding, Step
 from tfinspect.record.ops import facts_of
 
@@ -155,4 +156,4 @@ def _paired_with_all(dump: Dump) -> Dump | None:
     if len(given) != 1:
         return None
     other = long if given[0] is ends[0] else short
-    return given[0] if any(d.phase == "forward" and d.layer for d in upstream(other)) else None
+    return given[0] if any(d.phase == "forward" and d.layer for d in upstream([other])) else None

@@ -33,16 +33,6 @@ def ancestry(dump: Dump, through: Collection[str] = MOVES) -> list[Dump]:
     return line
 
 
-def upstream(start: Dump) -> Iterator[Dump]:
-    """The dump and all that it was computed from."""
-    seen, pending = {start}, [start]
-    while pending:
-        yield (dump := pending.pop())
-        new = [operand for operand in dump.inputs if operand not in seen]
-        seen.update(new)
-        pending += new
-
-
 def _is_data(dump: Dump) -> bool:
     """Whether a tensor depends on the batch or a weight, as a constant or a shape does not.
 
