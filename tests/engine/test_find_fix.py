@@ -22,6 +22,8 @@ from tfinspect.causes.edits.formulas import stable_forms
 from tfinspect.causes.edits.source import Script
 from tfinspect.causes.edits.spelling import Spelling
 
+pytestmark = pytest.mark.xdist_group("find-fix")
+
 IMPORTS = "import keras\nimport tensorflow as tf\nfrom keras import layers\n"
 X = np.random.default_rng(0).normal(size=(16, 3)).astype("float32")
 Y = (X[:, :1] > 0).astype("float32")
@@ -79,10 +81,17 @@ def length():
     return user
 
 
-@pytest.fixture
-def unfrozen():
-    """A search finds functions through the collector, from which conftest hides older ones."""
-    gc.unfreeze()
+@pytest.fixture(scope="module", autouse=True)
+def other_tests_hidden():
+    """A search finds functions through the collector. It is to see only those of these tests."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def prompt_collection():
+    """Unlike conftest's it freezes nothing, which would hide the functions of `length` too."""
+    gc.collect()
 
 
 def test_an_edit_to_a_compiled_method_over_several_lines_cures_the_fit(length):
@@ -105,7 +114,7 @@ def test_a_search_leaves_the_model_its_code_and_the_latest_run_as_they_were(leng
     assert length.run.retry(length.model).origin is not None
 
 
-def test_an_interrupt_in_the_middle_of_a_trace_takes_the_edit_out(length, unfrozen, monkeypatch):
+def test_an_interrupt_in_the_middle_of_a_trace_takes_the_edit_out(length, monkeypatch):
     def interrupt(*args):
         raise KeyboardInterrupt
 
@@ -117,7 +126,7 @@ def test_an_interrupt_in_the_middle_of_a_trace_takes_the_edit_out(length, unfroz
     assert type(length.Length.call)._call is call
 
 
-def test_a_loaded_run_needs_a_model_and_says_so(length, unfrozen, tmp_path, capsys):
+def test_a_loaded_run_needs_a_model_and_says_so(length, tmp_path, capsys):
     length.run.save(tmp_path / "run")
     loaded = tfinspect.load(tmp_path / "run")
     assert loaded.find_fix() is None
@@ -186,7 +195,8 @@ def test_an_epsilon_is_edited_where_the_layer_is_made():
     assert user.norm.epsilon == 0
 
 
-def test_a_layer_that_overflows_in_half_precision_gets_a_dtype():
+def test_a_layer_that_overflows_in_half_precision_gets_a_dtype(length):
+    """`length` is a decoy: its source makes a `Dense(2)` too, but one without a bias."""
     user = cell("""
         wide = layers.Dense(2, kernel_initializer="ones", dtype="mixed_float16", name="wide")
         model = keras.Sequential([keras.Input((3,)), wide, layers.Dense(2)])

@@ -12,6 +12,8 @@ import tfinspect
 from tests.models import Apply, assert_identical, data, fit, net, state
 from tfinspect.private import keras_private, tf_private
 
+pytestmark = pytest.mark.xdist_group("private-names")
+
 
 def test_keras_still_keeps_its_step_where_we_look():
     model = net()

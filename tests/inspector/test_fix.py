@@ -1,7 +1,5 @@
 """The kernel's side of "Find a fix". The browser tests apply one."""
 
-import gc
-
 import keras
 import pytest
 import tensorflow as tf
@@ -12,12 +10,10 @@ from tests.inspector.asking import ask, view
 from tfinspect.inspector import fix, kernel, registry
 
 
-def root(x):
-    return tf.sqrt(tf.reduce_sum(tf.square(x), axis=-1, keepdims=True))
-
-
 def failed(spoil):
-    gc.unfreeze()  # The search has to find `root` among the live objects.
+    def root(x):  # Made anew, since the search cannot find a function that conftest has frozen.
+        return tf.sqrt(tf.reduce_sum(tf.square(x), axis=-1, keepdims=True))
+
     x, y = models.data()
     x[19] = spoil
     model = models.net(keras.layers.Dense(4, use_bias=False), models.Apply(root, name="root"))

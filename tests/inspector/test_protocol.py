@@ -12,6 +12,8 @@ from tfinspect.inspector import kernel, protocol, registry
 from tfinspect.inspector.verdict import saved_html
 from tfinspect.monitor.reporter import Reporter
 
+pytestmark = pytest.mark.xdist_group("protocol")
+
 NO_FILTER = {"type": "filter", "text": "", "non_finite": False, "phases": [], "bookkeeping": False}
 
 

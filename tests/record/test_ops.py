@@ -15,6 +15,8 @@ from tfinspect.private import tf_private
 from tfinspect.record.ops import OPS, facts_of
 from tfinspect.replay import indices
 
+pytestmark = pytest.mark.xdist_group("ops")
+
 X, Y = np.random.default_rng(0).uniform(0.3, 0.7, (2, 8, 8)).astype("float32")
 SPECIAL = np.float32([np.nan, np.inf, -np.inf, 0, 1, -1, 0.5, 2])
 INPUTS = {"ordinary": (X, Y), "all pairs": np.broadcast_arrays(SPECIAL[:, None], SPECIAL)}

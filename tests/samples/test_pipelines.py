@@ -14,6 +14,8 @@ from tests.samples.test_scan import Shelves, errors, listed, log, net, table
 from tfinspect.diagnose import given_row
 from tfinspect.monitor import recording
 
+pytestmark = pytest.mark.xdist_group("pipelines")
+
 Dataset = tf.data.Dataset
 
 

@@ -20,6 +20,8 @@ import tfinspect
 from tests.samples.test_scan import errors, log, net
 from tfinspect.diagnose.samples import evidence_of
 
+pytestmark = pytest.mark.xdist_group("random-pipelines")
+
 Dataset = tf.data.Dataset
 
 COUNT = int(os.environ.get("TFINSPECT_PIPELINES", "8"))
