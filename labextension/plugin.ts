@@ -3,6 +3,7 @@ import { ICommandPalette, ISessionContextDialogs } from "@jupyterlab/apputils";
 import { INotebookTracker } from "@jupyterlab/notebook";
 import { addFileViewer } from "./file";
 import { lendHosts } from "./host";
+import { reviveWidgets } from "./revive";
 import { keepVerdictsCurrent } from "./saved";
 import { hostOf, Sidebar } from "./sidebar";
 
@@ -28,8 +29,10 @@ const plugin: JupyterFrontEndPlugin<void> = {
       );
       return panel && hostOf(panel);
     });
-    notebooks.forEach(keepVerdictsCurrent);
-    notebooks.widgetAdded.connect((_, panel) => keepVerdictsCurrent(panel));
+    for (const attend of [keepVerdictsCurrent, reviveWidgets]) {
+      notebooks.forEach(attend);
+      notebooks.widgetAdded.connect((_, panel) => attend(panel));
+    }
     if (!shell) return; // Notebook 7 has the inline widget only.
 
     const sidebar = new Sidebar(shell, notebooks, addFileViewer(app, restorer, dialogs));

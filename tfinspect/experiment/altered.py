@@ -31,7 +31,7 @@ class Skim(Recorder):
     def __init__(self, tolerated: Collection[str] = (), wanted: Dump | None = None) -> None:
         """The ops in `tolerated` may give what is not finite, as an attention mask does."""
         super().__init__(budget=0)
-        self._tolerated, self._dump = tolerated, wanted
+        self._tolerated, self.wanted = tolerated, wanted
         self.first_bad: str | None = None
         """The name of the op at which it ended."""
         self.value: Tensor | None = None
@@ -39,7 +39,7 @@ class Skim(Recorder):
         """Those of the step, if the replay got to its end."""
 
     def look(self, name: str, slot: int, frame: Frame | None, tensor: Tensor) -> None:
-        if (dump := self._dump) is not None:
+        if (dump := self.wanted) is not None:
             where = name, slot, frame.iterations if frame else ()
             if where == (dump.node_name, dump.output_slot, dump.iterations):
                 self.value, self.done = tensor, True
@@ -60,11 +60,22 @@ class Altered(Interpreter):
         self._skim = recorder if isinstance(recorder, Skim) else None
         self.observer = (_Skimming if self._skim else _Altering)(setup, program, recorder)
 
-    def run(self, frame: Frame, arguments: Sequence[Value]) -> list[Value]:
-        results = super().run(frame, arguments)
+    def run(
+        self, frame: Frame, arguments: Sequence[Value], seen: dict[str, Value] | None = None
+    ) -> list[Value]:
+        results = super().run(frame, arguments, seen)
         if self._skim and frame.body is self._top:
             self._skim.results = [value.tensor for value in results]
         return results
+
+    def may_hurry(self, test: Frame, body: Frame) -> bool:
+        """Not if anything in the loop is changed or looked for."""
+        setup, wanted = self._setup, self._skim and self._skim.wanted
+        names = {name for name, _ in (*setup.outputs, *setup.operands)}
+        names.update([wanted.node_name] if wanted else ())
+        own = {(f.prefix + op.name).rstrip("_") for f in (test, body) for op in f.body.ops}
+        is_touched = setup.wider or not own.isdisjoint(name.rstrip("_") for name in names)
+        return not is_touched and super().may_hurry(test, body)
 
     def run_plain(self, op: Op, frame: Frame, inputs: list[Value]) -> list[Value]:
         if operands := self._setup.operands:

@@ -146,13 +146,13 @@ def _add_output(definition: FunctionDef, ref: str, dtype: int) -> int:
     return dtype
 
 
-def _new_node(definition: FunctionDef, op_type: str, *inputs: str) -> NodeDef:
+def new_node(definition: FunctionDef, op_type: str, *inputs: str) -> NodeDef:
     name = f"tfinspect_{len(definition.node_def)}"
     return definition.node_def.add(name=name, op=op_type, input=inputs)
 
 
-def _add_constant(definition: FunctionDef, value: object, dtype: int) -> str:
-    node = _new_node(definition, "Const")
+def add_constant(definition: FunctionDef, value: object, dtype: int) -> str:
+    node = new_node(definition, "Const")
     node.attr["dtype"].type = dtype
     node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value, dtype))
     return f"{node.name}:output:0"
@@ -164,7 +164,7 @@ def _in_form(definition: FunctionDef, tap: Tap, dtype: int) -> tuple[str, int]:
         return tap.ref, dtype
     if tap.form == "any_nan":
         return _add_nan_test(definition, tap.ref, dtype), _BOOL
-    node = _new_node(definition, "VariableShape" if dtype == _RESOURCE else "Shape", tap.ref)
+    node = new_node(definition, "VariableShape" if dtype == _RESOURCE else "Shape", tap.ref)
     node.attr["out_type"].type = _INT64
     if dtype != _RESOURCE:
         node.attr["T"].type = dtype
@@ -172,13 +172,11 @@ def _in_form(definition: FunctionDef, tap: Tap, dtype: int) -> tuple[str, int]:
 
 
 def _add_nan_test(definition: FunctionDef, ref: str, dtype: int) -> str:
-    each = _new_node(definition, "IsNan", ref)
-    flat = _new_node(
-        definition, "Reshape", f"{each.name}:y:0", _add_constant(definition, [-1], _INT32)
+    each = new_node(definition, "IsNan", ref)
+    flat = new_node(
+        definition, "Reshape", f"{each.name}:y:0", add_constant(definition, [-1], _INT32)
     )
-    test = _new_node(
-        definition, "Any", f"{flat.name}:output:0", _add_constant(definition, 0, _INT32)
-    )
+    test = new_node(definition, "Any", f"{flat.name}:output:0", add_constant(definition, 0, _INT32))
     each.attr["T"].type, flat.attr["T"].type = dtype, _BOOL
     flat.attr["Tshape"].type = test.attr["Tidx"].type = _INT32
     test.attr["keep_dims"].b = False
@@ -195,17 +193,17 @@ def _hand_on_test(
     if caller.facts.control == "loop":
         so_far = _add_input(definition, _BOOL, tf.TensorShape([]).as_proto())
         if function == caller.attrs["body"]:
-            either = test and f"{_new_node(definition, 'LogicalOr', so_far, test[0]).name}:z:0"
+            either = test and f"{new_node(definition, 'LogicalOr', so_far, test[0]).name}:z:0"
             _add_output(definition, either or so_far, _BOOL)
     else:
-        _add_output(definition, test[0] if test else _add_constant(definition, False, _BOOL), _BOOL)
+        _add_output(definition, test[0] if test else add_constant(definition, False, _BOOL), _BOOL)
 
 
 def _widen_loop_or_branch(definition: FunctionDef, node: NodeDef, op: Op, tests: int) -> None:
     """Give the op that many more boolean outputs."""
     is_loop = op.facts.control == "loop"
     if is_loop:
-        starts = [_add_constant(definition, False, _BOOL)] * tests
+        starts = [add_constant(definition, False, _BOOL)] * tests
         node.input[:] = [*op.inputs, *starts, *(f"^{name}" for name in op.after)]
     node.attr["T" if is_loop else "Tout"].list.type.extend([_BOOL] * tests)
     if len(op.attrs.get("output_shapes", ())) == len(op.outputs):

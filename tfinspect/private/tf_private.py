@@ -164,6 +164,18 @@ def run_function(name: str, outputs: int, inputs: Sequence[Tensor]) -> list[Tens
     return run_op(name, outputs, inputs, tuple(itertools.chain.from_iterable(options.items())))
 
 
+def run_as_written(name: str, outputs: int, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Run a registered function without Grappler, so that each op gives what it gives alone."""
+    config = tf.compat.v1.ConfigProto.FromString(
+        context.context().function_call_options.config_proto_serialized
+    )
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
+    config.graph_options.optimizer_options.global_jit_level = tf.compat.v1.OptimizerOptions.OFF
+    options = "executor_type", "", "config_proto", config.SerializeToString()
+    return run_op(name, outputs, inputs, options)
+
+
 def call_function(name: str, inputs: list[Tensor], outputs: int, like: Concrete) -> list[Tensor]:
     """Call a registered function. Its errors read like those of the function `like`."""
     with atomic_function.InterpolateRuntimeError(like._inference_function):

@@ -6,7 +6,7 @@ from tfinspect.record.faults import Birth, Evidence, Harm, IndexFault, Role, Sym
 from tfinspect.record.finding import Finding, Severity
 from tfinspect.record.node import Node, Pattern, PatternName, Phase, Site, layer_name
 from tfinspect.record.step import Dump, NotKeptError, Source, Start, Step, Trace, has_inf_or_nan
-from tfinspect.record.summary import Array, Summary, as_real, is_numeric, summarise
+from tfinspect.record.summary import Array, Summary, as_real, is_numeric, summarise, summarise_each
 from tfinspect.record.trail import Cause, Check, Ending, Hop, Trail, Unfit
 
 __all__ = [
@@ -47,4 +47,5 @@ __all__ = [
     "is_numeric",
     "layer_name",
     "summarise",
+    "summarise_each",
 ]

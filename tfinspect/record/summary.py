@@ -11,6 +11,8 @@ Array = NDArray[Any]
 
 # Small enough to stay in the processor's cache, so a large tensor is read from memory once.
 _CHUNK = 1 << 16
+# The squares of numbers beyond these would leave float32's range.
+_LEAST_IN_FLOAT32, _MOST_IN_FLOAT32 = 1e-12, 1e15
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,12 +98,41 @@ def summarise(array: Array) -> Summary:
     return Summary(flat.size, nan, posinf, neginf, zero, low, high, mean, std)
 
 
+def summarise_each(stack: Array) -> list[Summary]:
+    """The summaries of many small arrays, stacked along the first axis, for the price of a few.
+
+    All of them must have their NaNs and infinities in the same places.
+    """
+    first = summarise(stack[0, ...])
+    if first.min is None:
+        return [first] * len(stack)
+    if first.size > _CHUNK:
+        return [summarise(array) for array in stack]
+    rows = as_real(stack).reshape(len(stack), -1)
+    if first.non_finite:
+        rows = np.compress(np.isfinite(rows[0]), rows, axis=1)
+    low, high = rows.min(axis=1), rows.max(axis=1)
+    peak = np.maximum(-low, high)
+    means, squares = low.astype(np.float64), np.zeros(len(rows))
+    is_ordinary, varies = (peak > _LEAST_IN_FLOAT32) & (peak < _MOST_IN_FLOAT32), low != high
+    for chosen, dtype in ((varies & is_ordinary, rows.dtype), (varies & ~is_ordinary, np.float64)):
+        if chosen.any():
+            part = rows[chosen].astype(dtype, copy=False)
+            means[chosen] = mean = part.sum(axis=1) / part.shape[1]
+            part -= mean[:, None]
+            squares[chosen] = np.square(part, out=part).sum(axis=1)
+    zeros, deviations = np.count_nonzero(rows == 0, axis=1), np.sqrt(squares / rows.shape[1])
+    counts = first.size, first.nan, first.posinf, first.neginf
+    columns = (column.tolist() for column in (zeros, low, high, means, deviations))
+    return [Summary(*counts, *own) for own in zip(*columns, strict=True)]
+
+
 def _moments(chunk: Array, least: float, most: float) -> tuple[float, float]:
     """The mean, and the sum of squared distances from it."""
     if least == most:
         return least, 0.0
-    if not 1e-12 < max(-least, most) < 1e15:
-        chunk = chunk.astype(np.float64)  # Its squares would leave float32's range.
+    if not _LEAST_IN_FLOAT32 < max(-least, most) < _MOST_IN_FLOAT32:
+        chunk = chunk.astype(np.float64)
     mean = chunk.sum() / chunk.size
     centred = chunk - mean
     return float(mean), float(np.square(centred, out=centred).sum())

@@ -1,6 +1,5 @@
 """Run a traced step op by op, going into loops, branches and calls. It changes nothing."""
 
-from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import NoReturn
@@ -13,9 +12,11 @@ from tfinspect.graph.program import Program
 from tfinspect.graph.variants import Tap
 from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Tensor
-from tfinspect.replay import decisions, kernels
+from tfinspect.replay import decisions, kernels, steady
+from tfinspect.replay.iteration import Iteration
 from tfinspect.replay.observer import Frame, Observer
-from tfinspect.replay.recorder import ITERATIONS_KEPT, Recorder
+from tfinspect.replay.recorder import LoopRecord, Recorder
+from tfinspect.replay.steady import Steady
 from tfinspect.replay.value import Value
 
 _SMALL_CONSTANT = 64
@@ -41,8 +42,10 @@ class Interpreter:
         self.failed_check: tuple[Op, Value] | None = None
         """A check of the user's that a non-finite value made raise, and what it tested."""
 
-    def run(self, frame: Frame, arguments: Sequence[Value]) -> list[Value]:
-        """Run a function's body, and give its results."""
+    def run(
+        self, frame: Frame, arguments: Sequence[Value], seen: dict[str, Value] | None = None
+    ) -> list[Value]:
+        """Run a function's body, and give its results. `seen` gets all of its values, by ref."""
         body = frame.body
         if body.xla:
             frame = replace(frame, xla=True)
@@ -55,10 +58,14 @@ class Interpreter:
                 self._run_unused(op, frame, values)
             for ref in body.last_uses.get(op, ()):
                 spent = values.pop(ref, None)
+                if spent and seen is not None:
+                    seen[ref] = spent
                 if spent and spent.slot and ref in final:
                     spent.slot.release()
             if self._recorder.done:
                 raise StopReplayError
+        if seen is not None:
+            seen.update(values)
         return [values[ref] for ref in body.returns]
 
     def _run_unused(self, op: Op, frame: Frame, values: dict[str, Value]) -> None:
@@ -128,19 +135,53 @@ class Interpreter:
     def _run_loop(self, op: Op, frame: Frame, state: list[Value]) -> list[Value]:
         name, recorder = self.observer.name(op, frame), self._recorder
         test, body = (replace(self._enter(op, frame, f), loop=name) for f in op.functions)
-        recent: deque[tuple[range, range]] = deque()
-        count = 0
+        done = LoopRecord(recorder, name)
+        may_hurry = self.may_hurry(test, body)
+        next_try, patience = steady.FIRST_TRY, steady.FIRST_TRY
+        earlier: Iteration | None = None
         while True:
-            serial, birth = recorder.serial, len(recorder.births)
-            iterations = (*frame.iterations, count)
-            if not _is_true(self.run(replace(test, iterations=iterations), state)[0].tensor):
+            iterations = (*frame.iterations, done.count)
+            is_model = may_hurry and done.count >= next_try - 2
+            in_test: dict[str, Value] = {}
+            in_body: dict[str, Value] = {}
+            going = self.run(
+                replace(test, iterations=iterations), state, in_test if is_model else None
+            )
+            if not _is_true(going[0].tensor):
                 return state
-            state = self.run(replace(body, iterations=iterations), state)
-            count += 1
-            if count > ITERATIONS_KEPT:
-                recent.append((range(serial, recorder.serial), range(birth, len(recorder.births))))
-            while recorder.crowded and len(recent) > ITERATIONS_KEPT:
-                recorder.skip_iteration(*recent.popleft(), name)
+            state = self.run(
+                replace(body, iterations=iterations), state, in_body if is_model else None
+            )
+            serials, is_eventful = done.end_iteration()
+            if not is_model:
+                continue
+            drafts = [recorder.drafts[serial] for serial in serials]
+            later = Iteration(test.body, body.body, in_test, in_body, serials, drafts)
+            if earlier is None and not is_eventful:
+                earlier = later
+                continue
+            before = done.count
+            if earlier is not None and not is_eventful:
+                state = self._hurry(Steady(earlier, later, recorder.births), body, done) or state
+            patience = 2 if done.count - before >= steady.STRETCH_LEAST else 2 * patience
+            earlier, next_try = None, done.count + patience
+
+    def _hurry(self, loop: Steady, body: Frame, done: LoopRecord) -> list[Value] | None:
+        """Record a loop's steady iterations, and give its variables after them if there are any."""
+        if not loop.is_possible(body.xla):
+            return None
+        recorder, before = self._recorder, done.count
+        for dumps in loop.iterations():
+            for draft, array in dumps:
+                recorder.add(draft, array)
+                if recorder.done:
+                    raise StopReplayError
+            done.end_iteration()
+        return loop.state if done.count > before else None
+
+    def may_hurry(self, test: Frame, body: Frame) -> bool:
+        """Whether a loop may run at full speed, where its iterations are all alike."""
+        return all(steady.can_run_whole(frame.body, self._program) for frame in (test, body))
 
     def run_plain(self, op: Op, frame: Frame, inputs: list[Value]) -> list[Value]:
         if op.type == "Const":

@@ -21,30 +21,35 @@ Items = Mapping[int, Value]
 Piece = tuple[int | slice, Value]
 """An entry, and where it lies along the first axis of a tensor."""
 
-_ANY = -1
+ANY = -1
 """The one key of a container whose structure is not known, such as an encoded ragged tensor."""
-_FRESH = frozenset({"TensorListReserve", "EmptyTensorList", "ZerosLike", "OptionalNone"})
+FRESH = frozenset({"TensorListReserve", "EmptyTensorList", "ZerosLike", "OptionalNone"})
+"""The ops that give a container with nothing in it."""
+WRITES = ("TensorListSetItem", "TensorListPushBack")
+"""The ops that put their last input into a list."""
+READS = {"TensorListGetItem": 0, "TensorListPopBack": 1}
+"""The ops that take one entry out of a list, and which of their outputs it is."""
+BY_INDEX = ("TensorListSetItem", "TensorListGetItem")
+"""Those of them whose second input says which entry. The others work at the list's end."""
 
 
 def contents(op: Op, inputs: Sequence[Value], slot: int, births: Sequence[Birth]) -> Items:
     """The entries of the container that an op gives."""
-    if op.type in _FRESH or not inputs:
+    if op.type in FRESH or not inputs:
         return {}
     items = inputs[0].items or {}
     if (key := _key_read(op, inputs, slot)) is not None:  # A list in a list, as nested loops make.
-        return items.get(key, Value(None)).items or _blanket([items[_ANY]] if _ANY in items else [])
-    if op.type == "TensorListSetItem":
-        return {**items, int(inputs[1].tensor): _entry(inputs[2], births)}
-    if op.type == "TensorListPushBack":
-        return {**items, _length(inputs[0]): _entry(inputs[1], births)}
-    if op.type in ("TensorListPopBack", "TensorListResize"):
-        length = int(inputs[1].tensor) if "Resize" in op.type else _length(inputs[0]) - 1
-        return {key: entry for key, entry in items.items() if key < length}
+        return items.get(key, Value(None)).items or _blanket([items[ANY]] if ANY in items else [])
+    if op.type in WRITES:
+        return {**items, position(op, inputs): as_entry(inputs[-1], births)}
+    if op.type == "TensorListPopBack":
+        return without(items, position(op, inputs))
+    if op.type == "TensorListResize":
+        return {key: entry for key, entry in items.items() if key < int(inputs[1].tensor)}
     if op.type == "OptionalFromValue":
-        return {key: _entry(value, births) for key, value in enumerate(inputs)}
+        return {key: as_entry(value, births) for key, value in enumerate(inputs)}
     if op.type == "AddN":
-        terms = [value.items or {} for value in inputs]
-        return {key: _sum([t[key] for t in terms if key in t]) for key in set().union(*terms)}
+        return added([value.items or {} for value in inputs])
     if op.type == "TensorListScatterIntoExistingList":
         return {**items, **_unstacked(op, inputs[1:], births)}
     if op.type.startswith(("TensorListFromTensor", "TensorListScatter", "TensorListSplit")):
@@ -71,11 +76,11 @@ def taken_out(
     items, shape = inputs[0].items or {}, tf_private.shape_of(outputs[slot])
     if op.type in ("TensorListLength", "TensorListElementShape", "OptionalHasValue"):
         return None
-    if (key := _key_read(op, inputs, slot)) is not None and _ANY not in items:
+    if (key := _key_read(op, inputs, slot)) is not None and ANY not in items:
         entry = items.get(key)
-    elif _ANY not in items and (pieces := _pieces(op, inputs, slot, shape)) is not None:
+    elif ANY not in items and (pieces := _pieces(op, inputs, slot, shape)) is not None:
         entry = _joined(pieces, shape)
-    elif entry := _blanket(inputs).get(_ANY):
+    elif entry := _blanket(inputs).get(ANY):
         decided = dict.fromkeys(entry.decided, np.broadcast_to(True, shape))
         layout = rows.rows_of(op, inputs, outputs, slot) if "Ragged" in op.type else None
         entry = replace(entry, rows=layout, decided=decided)
@@ -84,18 +89,36 @@ def taken_out(
 
 def _key_read(op: Op, inputs: Sequence[Value], slot: int) -> int | None:
     """Which entry an output is, if it is one whole."""
-    if op.type == "TensorListGetItem":
-        return int(inputs[1].tensor)
-    if op.type == "TensorListPopBack" and slot == 1:
-        return _length(inputs[0]) - 1
+    if READS.get(op.type) == slot:
+        return position(op, inputs)
     return slot if op.type == "OptionalGetValue" else None
 
 
-def _length(container: Value) -> int:
-    return int(tf_private.run_op("TensorListLength", 1, [container.tensor], ())[0])
+def position(op: Op, inputs: Sequence[Value]) -> int:
+    """Which entry of a list one of `READS` or `WRITES` reads or writes."""
+    if op.type in BY_INDEX:
+        return int(inputs[1].tensor)
+    length = int(tf_private.run_op("TensorListLength", 1, [inputs[0].tensor], ())[0])
+    return length - 1 if op.type in READS else length
 
 
-def _entry(value: Value, births: Sequence[Birth]) -> Value:
+def without(items: Items, key: int) -> Items:
+    rest = dict(items)
+    rest.pop(key, None)
+    return rest
+
+
+def added(terms: Sequence[Items]) -> Items:
+    """The entries of the sum of some lists."""
+    total: dict[int, Value] = {}
+    shared = set[int]()
+    for term in sorted(terms, key=len, reverse=True):
+        shared.update(key for key in (term if total else ()) if key in total)
+        total.update(term)
+    return total | {key: _sum([term[key] for term in terms if key in term]) for key in shared}
+
+
+def as_entry(value: Value, births: Sequence[Birth]) -> Value:
     """A value as a container holds it."""
     taint = {birth: lineage.mask_of(value, birth, births[birth].nan) for birth in value.taint}
     return replace(value, tensor=None, summary=None, taint=dict(taint))
@@ -103,7 +126,7 @@ def _entry(value: Value, births: Sequence[Birth]) -> Value:
 
 def _unstacked(op: Op, inputs: Sequence[Value], births: Sequence[Birth]) -> Items:
     """The entries that an op cuts a tensor into."""
-    whole, count = _entry(inputs[0], births), tf_private.shape_of(inputs[0].tensor)[0]
+    whole, count = as_entry(inputs[0], births), tf_private.shape_of(inputs[0].tensor)[0]
     if op.type == "TensorListSplit":
         lengths = tf_private.view(inputs[2].tensor).tolist()
         ends = enumerate(np.cumsum(lengths).tolist())
@@ -172,12 +195,8 @@ def _joined(pieces: Sequence[Piece], shape: tuple[int, ...]) -> Value | None:
 
 def _sum(entries: Sequence[Value]) -> Value:
     """The sum of some entries. Gradients that reach a list by several ways are added up so."""
-    if len(entries) == 1:
-        return entries[0]
     if any(entry.items is not None for entry in entries):
-        terms = [entry.items or {} for entry in entries]
-        items = {key: _sum([t[key] for t in terms if key in t]) for key in set().union(*terms)}
-        return replace(entries[0], items=items)
+        return replace(entries[0], items=added([entry.items or {} for entry in entries]))
     total = _merged(entries)
     for birth in total.taint:
         masks = [entry.taint[birth] for entry in entries if birth in entry.taint]
@@ -194,7 +213,7 @@ def _blanket(values: Iterable[Value]) -> Items:
         for entry in ([value] if value.items is None else _blanket(value.items.values()).values())
         if entry.data or entry.taint
     ]
-    return {_ANY: _merged(entries)} if entries else {}
+    return {ANY: _merged(entries)} if entries else {}
 
 
 def _merged(entries: Sequence[Value]) -> Value:

@@ -2,7 +2,7 @@
 
 import ctypes
 import platform
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from tfinspect.record.ops import facts_of
 
 DUMPS_MOST = 200_000
 """Past this many dumps in a step, a loop keeps only its first, last and faulty iterations."""
-ITERATIONS_KEPT = 8
+_ITERATIONS_KEPT = 8
 _FAULTY_ITERATIONS_KEPT = 64
 _TRIM_EVERY = 128 << 20
 _trim = ctypes.CDLL(None).malloc_trim if platform.libc_ver()[0] == "glibc" else None
@@ -158,6 +158,28 @@ class Recorder:
             rewritten,
             tuple(self.notes),
         )
+
+
+class LoopRecord:
+    """Counts the iterations of one run of a loop, and forgets middle ones if there are too many."""
+
+    def __init__(self, recorder: Recorder, name: str) -> None:
+        self._recorder, self._name = recorder, name
+        self.count = 0
+        self._recent: deque[tuple[range, range]] = deque()
+        self._marks = recorder.serial, len(recorder.births), len(recorder.index_faults)
+
+    def end_iteration(self) -> tuple[range, bool]:
+        """The serials of the iteration that has just run, and whether a fault was born in it."""
+        recorder, before = self._recorder, self._marks
+        self._marks = recorder.serial, len(recorder.births), len(recorder.index_faults)
+        serials, births, strays = map(range, before, self._marks)
+        self.count += 1
+        if self.count > _ITERATIONS_KEPT:
+            self._recent.append((serials, births))
+        while recorder.crowded and len(self._recent) > _ITERATIONS_KEPT:
+            recorder.skip_iteration(*self._recent.popleft(), self._name)
+        return serials, bool(births or strays)
 
 
 def trim_heap_for(size: int) -> None:
