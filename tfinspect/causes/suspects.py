@@ -128,9 +128,10 @@ def twins(dump: Dump) -> list[Dump]:
 
     if dump.node.is_given or dump.node.variable:
         return [dump]
-    alike = {d.node_name: d for d in dump.step.dumps[::-1] if d.op_type == dump.op_type}
-    own = looks(dump)
-    return [dump, *(d for name, d in alike.items() if name != dump.node_name and looks(d) == own)]
+    op_type = dump.op_type
+    alike = {d.node_name: d for d in dump.step.dumps[::-1] if d.node.op_type == op_type}
+    others = (d for name, d in alike.items() if name != dump.node_name)
+    return [dump, *(other for other in others if looks(other) == looks(dump))]
 
 
 def unbounded_in_loop(case: Case) -> list[Dump]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tfinspect import guard, history
 from tfinspect.errors import NumericError
+from tfinspect.execute import batch
 from tfinspect.options import Options
 from tfinspect.record import Call, Finding, archive
 from tfinspect.run import Run
@@ -18,6 +19,7 @@ from tfinspect.store.store import Store
 
 _SECONDS_PER_OP = 3e-4
 _TURNS_PER_LOOP = 20
+_STEADY_GAIN = 10
 """A replay's cost is estimated by these, before it runs."""
 _FREE_SECONDS, _FREE_FRACTION = 1.0, 0.02
 """An unasked replay may take so long, or this fraction of its call's time if that is more."""
@@ -146,6 +148,11 @@ def _is_worth_a_look(kept: Kept, trained: Collection[str]) -> bool:
 def _is_quick_to_replay(kept: Kept) -> bool:
     places, began = kept.executable.program.places, kept.step.owner.began
     ops = sum(1 if place.direct else _TURNS_PER_LOOP for place in places)
+    if in_loops := sum(not place.direct for place in places):
+        # A loop mostly runs along an axis of the batch, and most of a long one at full speed.
+        tensors = batch.tensors_in(kept.snapshot.batch)
+        longest = max((length for tensor in tensors for length in tensor.shape[1:]), default=0)
+        ops += in_loops * longest // _STEADY_GAIN
     allowed = max(_FREE_SECONDS, _FREE_FRACTION * (time.time() - (began or time.time())))
     return ops * _SECONDS_PER_OP <= allowed
 

@@ -1,5 +1,6 @@
 """One iteration of a loop as the interpreter saw it, and whether another one is like it."""
 
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -110,7 +111,8 @@ def have_same_lineage(one: Value | None, other: Value | None) -> bool:
         return one is other
     if one.decided or other.decided:
         return False
-    return _are_equal(*((_lineage(value)) for value in (one, other)))
+    ours, theirs = _lineage(one), _lineage(other)
+    return all(map(operator.is_, ours, theirs)) or _are_equal(ours, theirs)
 
 
 def _lineage(value: Value) -> tuple[Any, ...]:

@@ -143,8 +143,10 @@ class Recorder:
         """The finished record, with indexes in the place of serials."""
         index = {serial: position for position, serial in enumerate(self.drafts)}
 
-        def kept(serials: Sequence[int]) -> tuple[int, ...]:
-            return tuple(index[serial] for serial in serials if serial in index)
+        is_whole = len(index) == self.serial
+
+        def kept(serials: tuple[int, ...]) -> tuple[int, ...]:
+            return serials if is_whole else tuple(index[s] for s in serials if s in index)
 
         dumps = tuple(
             Dump(step, position, *draft[:6], kept(draft.inputs), draft.births)

@@ -140,7 +140,7 @@ class Steady:
         """The loop's variables after the last iteration that `iterations` gave."""
         model, found = self._model, []
         for start, end in zip(model.body.arguments, model.body.returns, strict=True):
-            value = self._later(end, self._done)
+            value = model.values[end].under(self._serials(end, self._done))
             if start in model.loop.carried:
                 tensor = self._tensors[start]
                 summary = value.summary
@@ -150,11 +150,11 @@ class Steady:
             found.append(value)
         return found
 
-    def _later(self, ref: str, iterations: int) -> Value:
-        """One of the model's values, as that of an iteration this many later."""
+    def _serials(self, ref: str, iterations: int) -> tuple[int, ...]:
+        """Those of one of the model's values, this many iterations later."""
         value, before = self._model.values[ref], self._earlier.values[ref]
         pairs = zip(value.serials, before.serials, strict=True)
-        return replace(value, serials=tuple(now + (now - then) * iterations for now, then in pairs))
+        return tuple(now + (now - then) * iterations for now, then in pairs)
 
     def _run(self, most: int) -> Iterable[Dumps]:
         """Run up to `most` iterations, and move on past those that are like the model."""
@@ -234,9 +234,8 @@ class Steady:
                 if op.type in lists.WRITES:
                     entry = entries[op]
                     assert entry is not None
-                    serials = self._later(op.inputs[-1], self._done + number + 1).serials
-                    new = {positions[op][number]: replace(entry, serials=serials)}
-                    items[op.outputs[0]] = {**before, **new}
+                    serials = self._serials(op.inputs[-1], self._done + number + 1)
+                    items[op.outputs[0]] = {**before, positions[op][number]: entry.under(serials)}
                 elif op.type in lists.READS:
                     entry = before.get(positions[op][number])
                     if not have_same_lineage(entry, entries[op]):

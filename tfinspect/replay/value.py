@@ -1,7 +1,8 @@
 """What the interpreter knows about a tensor while it is alive."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -110,6 +111,13 @@ class Value:
     """The births whose elements got here only through a product with 0."""
     portions: dict[int, Portion] = field(default_factory=dict)
     """By birth."""
+
+    def under(self, serials: tuple[int, ...]) -> "Value":
+        """The same value as that of other dumps. A long loop needs this too often for `replace`."""
+        return Value(self.tensor, serials, *_after_serials(self))
+
+
+_after_serials = attrgetter(*(each.name for each in fields(Value)[2:]))
 
 
 @dataclass(slots=True, eq=False)
