@@ -1,4 +1,4 @@
-"""An LSTM of 1,000 time steps with a log of 0 in the loss of step 6: time until the cause is known."""
+"""An LSTM of 1,000 time steps with a log of 0 in its loss: time until the cause is known."""
 
 import json
 import os

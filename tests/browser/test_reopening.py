@@ -56,6 +56,24 @@ def test_a_switch_after_a_reload_reaches_the_saved_verdict_and_copies_show_it_al
     expect(lab.notebook.last.locator(".tfinspect-saved").last).to_be_visible()
 
 
+def test_a_widget_that_jupyterlab_gave_up_on_comes_back_with_its_state(lab):
+    lab.open("late.ipynb")
+    lab.run(LOAD)
+    expect(origin(lab.inline)).to_be_visible()
+    lab.page.evaluate(
+        """() => {  // What the widget manager leaves behind when a state comes a moment too late.
+            const { outputArea } = jupyterapp.shell.currentWidget.content.activeCell;
+            const renderer = outputArea.widgets.at(-2).widgets.at(-1);
+            renderer.widgets[0].parent = null;
+            renderer.node.textContent = "Error displaying widget: model not found";
+            renderer.addClass("jupyter-widgets");
+        }"""
+    )
+    expect(lab.notebook.locator(".tfinspect-saved")).to_be_visible()
+    lab.evaluate("tfinspect.inspector.widget._outputs[-1].widget.send_state()")
+    expect(origin(lab.inline)).to_be_visible()
+
+
 def test_the_sidebar_leaves_a_busy_kernel_busy_and_finds_its_runs_after_a_reload(lab):
     lab.open("busy.ipynb")
     lab.run(WAIT.format("first"), wait=False)

@@ -128,6 +128,15 @@ def test_a_nan_ends_only_in_ops_that_are_said_to_end_it(compiled):
     assert lost == set()
 
 
+def test_an_op_that_is_said_to_spread_nan_gives_it_for_a_nan_in_any_operand(compiled):
+    for name in rows_with(spreads_nan=True):
+        operands = arguments(name, *INPUTS["all pairs"])[0]
+        if name not in ("BiasAdd", "ComplexAbs") and not facts_of(name).variable:
+            has_nan = np.isnan(tf.nest.flatten(operands)).any(axis=0)
+            for outputs in (plain(name, "all pairs"), compiled["all pairs"][name]):
+                assert np.isnan(outputs[0][has_nan]).all(), name
+
+
 def test_ops_that_decide_or_drop_really_give_numbers_for_a_nan():
     for name in (name for name in NUMERIC if facts_of(name).decision and name != "NthElement"):
         outputs = plain(name, "nan")

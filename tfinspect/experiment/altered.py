@@ -77,6 +77,11 @@ class Altered(Interpreter):
         is_touched = setup.wider or not own.isdisjoint(name.rstrip("_") for name in names)
         return not is_touched and super().may_hurry(test, body)
 
+    def flood_among(self, operands: Sequence[Value]) -> Value | None:
+        """A changed operand is no longer what its summary says, nor a widened result its like."""
+        is_as_summarised = not (self._setup.operands or self._setup.wider)
+        return super().flood_among(operands) if is_as_summarised else None
+
     def run_plain(self, op: Op, frame: Frame, inputs: list[Value]) -> list[Value]:
         if operands := self._setup.operands:
             name, inputs = self.observer.name(op, frame), list(inputs)

@@ -192,12 +192,26 @@ class Interpreter:
         if not frame.xla and patterns.fuses_with_softmax(op, frame.body):
             logits = self._logits.pop(frame.body.makers[op.inputs[0]])
             results = [kernels.run_as("LogSoftmax", [logits])]
+        elif op.facts.spreads_nan and (flood := self.flood_among(inputs)):
+            results = [flood.tensor]
         else:
             results = self.run_kernel(op, frame, inputs, tensors)
         if self._known:
             taps = (Tap(frame.path, ref) for ref in op.outputs)
             results = [self._known.get(tap, own) for tap, own in zip(taps, results, strict=True)]
         return self.observer.outputs(op, frame, inputs, results)
+
+    def flood_among(self, operands: Sequence[Value]) -> Value | None:
+        """An operand that is NaN throughout and has the result's shape. It is the result too.
+
+        After a fault that holds for most of the gradients and updates, which so cost nothing.
+        """
+        for value in operands:
+            if value.is_all_nan and value.tensor.dtype.is_floating:
+                shapes = (tf_private.shape_of(each.tensor) for each in operands)
+                if all(shape in ((), value.shape) for shape in shapes):
+                    return value
+        return None
 
     def _constant(self, op: Op) -> Tensor:
         """A constant's value. Thousands are the same few numbers, so those are made once."""
@@ -247,7 +261,8 @@ class Interpreter:
         if op.type == "AssignVariableOp":
             operands, written = operands[1:], [operands[1].tensor]
         elif op.facts.assigns:
-            written = [kernels.run_as(op.facts.assigns, [value.tensor for value in operands])]
+            flood, tensors = self.flood_among(operands), [value.tensor for value in operands]
+            written = [flood.tensor if flood else kernels.run_as(op.facts.assigns, tensors)]
         else:
             tensors = [kernels.new_variable(v.slot.tensor) if v.slot else v.tensor for v in inputs]
             results = self.run_kernel(op, frame, operands, tensors)

@@ -63,7 +63,7 @@ def _of_kind(output: OpOutput, nan: bool, whole: bool, births: list[Birth], sour
     constants = [i for i, value in enumerate(output.inputs) if _is_constant(value, nan)]
     flow = output.flow
     if len(distinct) == 1 and not constants:
-        flooded = whole and nan and flow != "select" and any(map(_all_nan, output.inputs))
+        flooded = whole and nan and flow != "select" and any(v.is_all_nan for v in output.inputs)
         if flooded or flow in ("move", "mix"):
             return dict.fromkeys(distinct)
 
@@ -153,10 +153,6 @@ def _is_constant(value: Value, nan: bool) -> bool:
     """Whether it holds non-finite values that are not born yet."""
     summary = value.summary
     return bool(summary and (summary.nan if nan else summary.inf) and not value.taint)
-
-
-def _all_nan(value: Value) -> bool:
-    return value.summary is not None and 0 < value.summary.nan == value.summary.size
 
 
 def _kind_mask(array: Array, nan: bool) -> Array:

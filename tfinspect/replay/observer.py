@@ -195,8 +195,11 @@ class Observer:
         recorder, array = self._recorder, tf_private.view(value.tensor)
         value.serials, value.shape = (recorder.serial,), array.shape
         unchanged = op.facts.same_values
-        if value.summary is None:
-            value.summary = (unchanged and inputs and inputs[0].summary) or summarise(array)
+        if unchanged and inputs:
+            value.summary = value.summary or inputs[0].summary
+        elif any(read.tensor is value.tensor and read.is_all_nan for read in inputs):
+            value.summary, unchanged = Summary(array.size, nan=array.size), True
+        value.summary = value.summary or summarise(array)
         if inputs and value.data:
             value.cells = lineage.cells_of(op, inputs, slot, value)
         output = lineage.OpOutput(op, inputs, slot, value, array)

@@ -112,6 +112,10 @@ class Value:
     portions: dict[int, Portion] = field(default_factory=dict)
     """By birth."""
 
+    @property
+    def is_all_nan(self) -> bool:
+        return self.summary is not None and 0 < self.summary.nan == self.summary.size
+
     def under(self, serials: tuple[int, ...]) -> "Value":
         """The same value as that of other dumps. A long loop needs this too often for `replace`."""
         return Value(self.tensor, serials, *_after_serials(self))

@@ -179,6 +179,12 @@ class OpFacts:
     """If it runs the user's Python code, the function of TensorFlow's that makes such an op."""
 
     @property
+    def spreads_nan(self) -> bool:
+        """Whether an element of its output is NaN wherever that of any input is."""
+        is_arithmetic = self.passes in ("sum", "difference", "product", "quotient", "power")
+        return self.flow == "each" and is_arithmetic and not (self.drops or self.swallows)
+
+    @property
     def makes_number_of_nan(self) -> str | None:
         """What users call it, if it can turn a NaN into an ordinary result."""
         return self.decision or self.swallows
