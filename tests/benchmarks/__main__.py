@@ -11,6 +11,7 @@ BENCHMARKS = {
     "every": ("every", "main"),
     "skip": ("skip", "main"),
     "copies": ("copies", "main"),
+    "lstm": ("lstm", "main"),
     "resnet": ("resnet", "main"),
     "compare": ("compare", "main"),
     "memory": ("growth", "memory"),

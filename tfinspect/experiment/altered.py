@@ -15,6 +15,7 @@ from tfinspect.private.tf_private import Tensor
 from tfinspect.record import Dump, Summary, is_numeric
 from tfinspect.replay import kernels
 from tfinspect.replay.interpreter import Interpreter
+from tfinspect.replay.iteration import Seen
 from tfinspect.replay.observer import Frame, Observer
 from tfinspect.replay.recorder import Recorder
 from tfinspect.replay.value import RowLayout, Slot, Value
@@ -61,7 +62,7 @@ class Altered(Interpreter):
         self.observer = (_Skimming if self._skim else _Altering)(setup, program, recorder)
 
     def run(
-        self, frame: Frame, arguments: Sequence[Value], seen: dict[str, Value] | None = None
+        self, frame: Frame, arguments: Sequence[Value], seen: Seen | None = None
     ) -> list[Value]:
         results = super().run(frame, arguments, seen)
         if self._skim and frame.body is self._top:

@@ -13,7 +13,7 @@ from tfinspect.graph.variants import Tap
 from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Tensor
 from tfinspect.replay import decisions, kernels, steady
-from tfinspect.replay.iteration import Iteration
+from tfinspect.replay.iteration import Iteration, Seen
 from tfinspect.replay.observer import Frame, Observer
 from tfinspect.replay.recorder import LoopRecord, Recorder
 from tfinspect.replay.steady import Steady
@@ -43,7 +43,7 @@ class Interpreter:
         """A check of the user's that a non-finite value made raise, and what it tested."""
 
     def run(
-        self, frame: Frame, arguments: Sequence[Value], seen: dict[str, Value] | None = None
+        self, frame: Frame, arguments: Sequence[Value], seen: Seen | None = None
     ) -> list[Value]:
         """Run a function's body, and give its results. `seen` gets all of its values, by ref."""
         body = frame.body
@@ -59,13 +59,14 @@ class Interpreter:
             for ref in body.last_uses.get(op, ()):
                 spent = values.pop(ref, None)
                 if spent and seen is not None:
-                    seen[ref] = spent
+                    seen.keep(ref, spent)
                 if spent and spent.slot and ref in final:
                     spent.slot.release()
             if self._recorder.done:
                 raise StopReplayError
         if seen is not None:
-            seen.update(values)
+            for ref, value in values.items():
+                seen.keep(ref, value)
         return [values[ref] for ref in body.returns]
 
     def _run_unused(self, op: Op, frame: Frame, values: dict[str, Value]) -> None:
@@ -133,38 +134,32 @@ class Interpreter:
         )
 
     def _run_loop(self, op: Op, frame: Frame, state: list[Value]) -> list[Value]:
+        """Run a loop op by op, and try now and then whether it can go on at full speed."""
         name, recorder = self.observer.name(op, frame), self._recorder
         test, body = (replace(self._enter(op, frame, f), loop=name) for f in op.functions)
-        done = LoopRecord(recorder, name)
-        may_hurry = self.may_hurry(test, body)
-        next_try, patience = steady.FIRST_TRY, steady.FIRST_TRY
-        earlier: Iteration | None = None
+        done, may_hurry = LoopRecord(recorder, name), self.may_hurry(test, body)
+        next_try = wait = steady.FIRST_TRY
+        latest: list[Iteration] = []
         while True:
             iterations = (*frame.iterations, done.count)
-            is_model = may_hurry and done.count >= next_try - 2
-            in_test: dict[str, Value] = {}
-            in_body: dict[str, Value] = {}
-            going = self.run(
-                replace(test, iterations=iterations), state, in_test if is_model else None
-            )
+            is_looked_at = may_hurry and done.count >= next_try - 2
+            in_test, in_body = (Seen(), Seen()) if is_looked_at else (None, None)
+            going = self.run(replace(test, iterations=iterations), state, in_test)
             if not _is_true(going[0].tensor):
                 return state
-            state = self.run(
-                replace(body, iterations=iterations), state, in_body if is_model else None
-            )
+            state = self.run(replace(body, iterations=iterations), state, in_body)
             serials, is_eventful = done.end_iteration()
-            if not is_model:
-                continue
-            drafts = [recorder.drafts[serial] for serial in serials]
-            later = Iteration(test.body, body.body, in_test, in_body, serials, drafts)
-            if earlier is None and not is_eventful:
-                earlier = later
-                continue
-            before = done.count
-            if earlier is not None and not is_eventful:
-                state = self._hurry(Steady(earlier, later, recorder.births), body, done) or state
-            patience = 2 if done.count - before >= steady.STRETCH_LEAST else 2 * patience
-            earlier, next_try = None, done.count + patience
+            if in_test is not None and in_body is not None:
+                may_hurry = in_test.is_whole and in_body.is_whole
+                if may_hurry and not is_eventful:
+                    drafts = [recorder.drafts[serial] for serial in serials]
+                    latest += [Iteration(test.body, body.body, in_test, in_body, serials, drafts)]
+            if done.count == next_try:
+                if len(latest) == 2:
+                    loop = Steady(latest[0], latest[1], recorder.births)
+                    state = self._hurry(loop, body, done) or state
+                wait = 2 if done.count - next_try >= steady.STRETCH_LEAST else 2 * wait
+                next_try, latest = done.count + wait, []
 
     def _hurry(self, loop: Steady, body: Frame, done: LoopRecord) -> list[Value] | None:
         """Record a loop's steady iterations, and give its variables after them if there are any."""

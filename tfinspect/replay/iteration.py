@@ -1,5 +1,6 @@
 """One iteration of a loop as the interpreter saw it, and whether another one is like it."""
 
+import math
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -19,6 +20,22 @@ from tfinspect.replay.value import Portion, Value
 
 _IN_TEST = "test>"
 """Sets the refs of a loop's test apart from those of its body. No op's name has this character."""
+_ELEMENTS_MOST = 1 << 24
+
+
+class Seen(dict[str, Value]):
+    """The values of one run of a loop's test or body, by ref, unless they take too much memory."""
+
+    _elements = 0
+
+    def keep(self, ref: str, value: Value) -> None:
+        self._elements += math.prod(value.shape)
+        if self.is_whole:
+            self[ref] = value
+
+    @property
+    def is_whole(self) -> bool:
+        return self._elements <= _ELEMENTS_MOST
 
 
 @dataclass(frozen=True)

@@ -167,11 +167,13 @@ class Steady:
         is_alike = np.ones(ran, bool)
         for ref in self._dense:
             is_alike &= has_same_faults(stacks[ref], self._model.array(ref))
-        for ref, by_zeros in steering:
+        for ref, at_faults in steering:
             stack, own = stacks[ref], self._model.array(ref)
             if stack.shape[1:] == own.shape:
-                same = (stack == 0) == (own == 0) if by_zeros else stack == own
-                is_alike &= same.reshape(ran, -1).all(axis=1)
+                differs = stack != own if at_faults is None else (stack == 0) != (own == 0)
+                if at_faults is not None:
+                    differs &= at_faults
+                is_alike &= ~differs.reshape(ran, -1).any(axis=1)
         held, sources = self._follow_lists(
             stacks, ran if is_alike.all() else int(is_alike.argmin())
         )
@@ -184,10 +186,11 @@ class Steady:
         self._lists, self._done = held, self._done + alike
         return dumps
 
-    def _steering(self) -> Iterator[tuple[str, bool]]:
-        """The finite tensors that lineage depends on, each with whether only its zeros matter.
+    def _steering(self) -> Iterator[tuple[str, Array | None]]:
+        """The finite tensors that lineage depends on, and which must so stay as the model has them.
 
-        Those are indices, axes and shapes, and the masks and factors that can drop a NaN.
+        Those are indices, axes and shapes, and the masks and factors that can drop a NaN. Of the
+        latter only the zeros matter, and each comes with the places where it meets a NaN.
         """
         model = self._model
         changing = {*self._dense, *model.loop.carried}
@@ -199,9 +202,11 @@ class Steady:
                 if ref not in changing or is_entry or (op.type in lists.BY_INDEX and position == 1):
                     continue
                 if value.tensor.dtype.is_integer and facts.flow not in ("each", "select"):
-                    yield ref, False
+                    yield ref, None
                 elif may_drop and not value.taint and (facts.zero_masks or position == 0):
-                    yield ref, True
+                    faulty = [model.array(r) for r in op.inputs if model.values[r].taint]
+                    is_aligned = all(array.shape == value.shape for array in faulty)
+                    yield ref, np.asarray(~np.isfinite(faulty).all(axis=0) if is_aligned else True)
 
     def _compile(self, wanted: list[str]) -> StackingLoop:
         model = self._model
