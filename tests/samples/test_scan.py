@@ -13,6 +13,7 @@ import tensorflow as tf
 from keras import layers
 
 import tfinspect
+from tfinspect.experiment.bench import Bench
 
 
 def table(rows=100, columns=4):
@@ -289,3 +290,37 @@ def test_a_missing_value_is_listed_even_after_adapt_took_it_in():
     run = tfinspect.scan(net(scale), x, y, batch_size=8)
     assert samples(run) == [21]
     assert "hold NaN already" in " ".join(run.unwatched)
+
+
+@pytest.mark.parametrize("has_targets", [True, False])
+def test_many_rows_with_known_faults_take_a_few_runs_for_each_batch(monkeypatch, has_targets):
+    (x, y), rng = table(640), np.random.default_rng(1)
+    rows = np.sort(rng.choice(np.arange(32, 640), 300, replace=False))
+    columns, values = rng.integers(4, size=300), rng.choice([np.nan, 0.0], 300)
+    x[rows, columns] = values
+    runs, run_step = [], Bench.run
+    monkeypatch.setattr(Bench, "run", lambda *given: runs.append(1) or run_step(*given))
+    run = tfinspect.scan(net(log()), x, y if has_targets else None)
+    assert listed(run, "sample", "column") == list(zip(rows, columns, strict=True))
+    found = {finding.op_type: finding.samples for finding in errors(run)}
+    assert found == {None: tuple(rows[np.isnan(values)]), "Log": tuple(rows[values == 0])}
+    assert len(runs) < 300
+
+
+def test_of_rows_that_look_alike_only_the_cells_that_do_harm_are_named():
+    def loss(targets, outputs):
+        kept = targets[:, 0] < 100
+        return tf.reduce_mean(tf.boolean_mask(outputs, kept)) + tf.zeros_like(targets)
+
+    x, y = table(160)
+    x[32::4, 1] = x[32::8, 2] = x[32::12, 0] = np.nan
+    y[64::16] = 1000.0
+    hides_first = layers.Lambda(lambda v: v[:, 1:])
+    for each, harmless in (("mse", []), (loss, range(64, 160, 16))):
+        model = net(hides_first, loss=each)
+        model.layers[-1].kernel.trainable = False  # Its gradient would meet the dropped rows.
+        model.compile("sgd", each)
+        tallies = tfinspect.scan(model, x, y).calls[0].scan.tallies
+        found = sorted((bad.sample, bad.columns) for tally in tallies for bad in tally.samples)
+        rows = [row for row in range(32, 160, 4) if row not in harmless]
+        assert found == [(row, (1,) if row % 8 else (1, 2)) for row in rows]

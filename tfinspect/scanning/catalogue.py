@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from tfinspect import guard
+from tfinspect.graph.variants import Tap
 from tfinspect.monitor import explain, symptoms
 from tfinspect.monitor.recording import Recording
 from tfinspect.monitor.repeats import birthplaces
@@ -29,7 +30,7 @@ from tfinspect.samples import evidence
 from tfinspect.samples.grid import Grid
 from tfinspect.samples.lots import Lot, evidence_of
 from tfinspect.samples.origins import SPREAD, Origin, Origins, Unknown
-from tfinspect.scanning.trials import Trial, Trials
+from tfinspect.scanning.trials import Trial, Trials, terms_of
 from tfinspect.store.kept import Kept
 
 Fault = TypeVar("Fault", Birth, IndexFault)
@@ -47,7 +48,7 @@ class Sighting(NamedTuple):
     """What was tried, before the lot's remaining maps."""
 
 
-class _Verdict(NamedTuple):
+class Verdict(NamedTuple):
     """What a replay said of all trials that look alike."""
 
     birth: Hashable
@@ -58,6 +59,8 @@ class _Verdict(NamedTuple):
     """The tensor of the batch that brought the value, if one did."""
     is_ruined: bool
     """Whether a NaN in the weights, or in statistics from `adapt()`, did harm too."""
+    terms: Tap | None = None
+    """The tensor in which the fault last stood before it reached a result."""
 
 
 @dataclass
@@ -66,6 +69,15 @@ class _Entry:
     samples: dict[Hashable, BadSample] = field(default_factory=dict)
     batches: set[int] = field(default_factory=set)
     whole_batches: set[int] = field(default_factory=set)
+
+    def count(self, number: int, sample: BadSample | None, origin: Origin | Unknown | None) -> None:
+        self.batches.add(number)
+        if sample is None:
+            self.whole_batches.add(number)
+            return
+        if isinstance(origin, Origin):  # The batch's NaN is in no record.
+            sample = replace(sample, value=origin.operand)
+        self.samples[sample.sample, sample.source] = sample
 
 
 class Catalogue:
@@ -77,7 +89,7 @@ class Catalogue:
     def __init__(self, recording: Recording, call: Call, trials: Trials) -> None:
         self._recording, self._call, self._trials = recording, call, trials
         self._shelf = recording.store.shelf
-        self._verdicts: dict[Hashable, _Verdict] = {}
+        self._verdicts: dict[Hashable, Verdict] = {}
         self._entries: dict[Hashable, _Entry] = {}
         self._latest: tuple[Trial, Kept] | None = None
         self._origins, self._orders = Origins(), itertools.count()
@@ -100,21 +112,20 @@ class Catalogue:
         if (symptom := trial.outcome.symptom) is None:
             return False
         is_plain = not self._recording.options.ignore and not symptom.may_be_harmless
-        return is_plain or self._verdict(trial, 0).is_error
+        return is_plain or self.verdict(trial, 0).is_error
 
     def is_ruined(self, trial: Trial) -> bool:
         """Whether a failed trial would fail on any batch, since the weights hold a NaN."""
-        return self._verdict(trial, 0).is_ruined
+        return self.verdict(trial, 0).is_ruined
 
     def is_harmed_by_batch(self, trial: Trial) -> bool:
         """Whether a NaN or an infinity with which the batch arrived did harm."""
-        return self._verdict(trial, 0).arrives_in is not None
+        return self.verdict(trial, 0).arrives_in is not None
 
-    def add(self, sighting: Sighting, sample: BadSample | None = None) -> None:
+    def add(self, sighting: Sighting, sample: BadSample | None = None) -> Verdict:
         """Enter a failed trial under its fault, with the sample that is to blame if one is."""
-        verdict = self._verdict(sighting.trial, sighting.number)
-        origin = guard.optional(partial(self._origin, sighting, verdict), None)
-        key = verdict.birth, origin.place if isinstance(origin, Origin) else origin
+        verdict = self.verdict(sighting.trial, sighting.number)
+        key, origin = self._key(sighting, verdict)
         entry = self._entries.get(key)
         if entry is None or (sample and not entry.samples):  # A step with a sample tells more.
             kept = self._explained(sighting, origin)
@@ -122,17 +133,26 @@ class Catalogue:
                 self._shelf.remove(entry.kept)
             self._shelf.add(kept)
             entry = self._entries[key] = replace(entry, kept=kept) if entry else _Entry(kept)
-        entry.batches.add(sighting.number)
-        if sample is None:
-            entry.whole_batches.add(sighting.number)
-            return
-        if isinstance(origin, Origin):  # The batch's NaN is in no record.
-            sample = replace(sample, value=origin.operand)
-        entry.samples[sample.sample, sample.source] = sample
+        entry.count(sighting.number, sample, origin)
+        return verdict
 
-    def _origin(self, sighting: Sighting, verdict: _Verdict) -> Origin | Unknown | None:
+    def add_alike(self, sighting: Sighting, sample: BadSample, verdict: Verdict) -> bool:
+        """Enter one of a trial's bad rows under a known fault. False if it has no entry yet."""
+        key, origin = self._key(sighting, verdict)
+        if (entry := self._entries.get(key)) is None or not entry.samples:
+            return False
+        entry.count(sighting.number, sample, origin)
+        return True
+
+    def _key(
+        self, sighting: Sighting, verdict: Verdict
+    ) -> tuple[Hashable, Origin | Unknown | None]:
+        origin = guard.optional(partial(self._origin, sighting, verdict), None)
+        return (verdict.birth, origin.place if isinstance(origin, Origin) else origin), origin
+
+    def _origin(self, sighting: Sighting, verdict: Verdict) -> Origin | Unknown | None:
         trial, _, lot, row, grid = sighting
-        if verdict.arrives_in is None:
+        if verdict.arrives_in is None or (lot.is_complete and not lot.feeds(row or 0)):
             return None
         tensor = explain.tensor_named(verdict.arrives_in, trial.job.batch().parts)
         if tensor is None or not tensor.ndim:
@@ -159,7 +179,7 @@ class Catalogue:
         explain.add_checks(kept, self._shelf)
         return guard.optional(partial(explain.with_origin, kept, origin, self._shelf), kept)
 
-    def _verdict(self, trial: Trial, number: int) -> _Verdict:
+    def verdict(self, trial: Trial, number: int) -> Verdict:
         """What a replay says of a failed trial, or said of an earlier one that looked the same."""
         looks = self._looks(trial)
         if looks in self._verdicts:
@@ -177,11 +197,12 @@ class Catalogue:
         is_ruined = any(
             isinstance(f, Birth) and f.source == "variable" and f.nan for f in trace.faults
         )
-        verdict = _Verdict(birth, self._has_errors(kept), part, is_ruined)
+        verdict = Verdict(birth, self._has_errors(kept), part, is_ruined)
         # A probe does not reach into loops, so there only a replay tells faults apart.
         firsts = (trace.births[n] for n in trace.harmful_births if not trace.births[n].parents)
         if not any(trace.dumps[birth.dump].node.loop for birth in firsts):
-            self._verdicts[looks] = verdict
+            terms = guard.optional(partial(terms_of, trial.job.executable, trace), None)
+            self._verdicts[looks] = verdict = verdict._replace(terms=terms)
         return verdict
 
     def _looks(self, trial: Trial) -> Hashable:

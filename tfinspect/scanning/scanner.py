@@ -1,8 +1,8 @@
 """Try every batch on the same weights, and find the samples that make one fail."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from tfinspect.execute import batch
@@ -12,10 +12,11 @@ from tfinspect.monitor.window import Report
 from tfinspect.record import Call
 from tfinspect.record.scan import BadSample
 from tfinspect.samples.grid import Column, Grid
-from tfinspect.samples.lots import Lot, Name
-from tfinspect.samples.tables import Data, table_of
+from tfinspect.samples.lots import Lot
+from tfinspect.samples.tables import Data, Table, table_of
 from tfinspect.scanning import isolate
 from tfinspect.scanning.catalogue import Catalogue, Sighting
+from tfinspect.scanning.lookalikes import Lookalikes
 from tfinspect.scanning.trials import Trial, Trials
 
 _PATIENCE = 8
@@ -33,7 +34,7 @@ _NOW_AND_THEN = "Some batches failed only now and then, so their samples are not
 class _Waiting(NamedTuple):
     number: int
     lot: Lot
-    size: int
+    trial: Trial
 
 
 class Scanner:
@@ -45,6 +46,7 @@ class Scanner:
     def __init__(self, recording: Recording, call: Call, trials: Trials) -> None:
         self._recording, self._call, self._trials = recording, call, trials
         self.catalogue = Catalogue(recording, call, trials)
+        self._lookalikes = Lookalikes(trials)
         self._survey = Survey(recording.options.memory)
         self.batches = self.rows = 0
         self._healthy: Lot | None = None
@@ -71,7 +73,7 @@ class Scanner:
         elif self._healthy is None and self.catalogue.is_ruined(trial):
             self._list_non_finite_rows(self.batches, lot, trial)
         else:
-            self._waiting.append(_Waiting(self.batches, lot, trial.job.size))
+            self._waiting.append(_Waiting(self.batches, lot, trial))
             self._waiting_bytes += trial.job.size
             if self.batches >= _PATIENCE:
                 self._search(lot)
@@ -112,12 +114,12 @@ class Scanner:
             self._stand_ins[lot is given] = healthy
 
     def _look_into_next(self, may_invent: bool = False) -> None:
-        number, lot, size = self._waiting[0]
+        number, lot, trial = self._waiting[0]
         if self._has_healthy_rows or may_invent:
-            self._look_into(number, lot, may_invent)
+            self._look_into(number, lot, trial, may_invent)
         else:
             self._count_whole(number, lot, self._trials.run(lot.data))
-        self._waiting_bytes -= size
+        self._waiting_bytes -= trial.job.size
         del self._waiting[0]
 
     def _list_non_finite_rows(self, number: int, lot: Lot, trial: Trial) -> None:
@@ -126,7 +128,7 @@ class Scanner:
         bad = Grid.of(lot.data, lot.size)
         rows = bad.dirty_rows if self.catalogue.is_harmed_by_batch(trial) else []
         for row in (row for row in rows if row < lot.size - lot.fillers):
-            found = _described(lot, bad, row, bad.dirty_columns(row), lot.name(row))
+            found = _describer(lot, bad)(row, bad.dirty_columns(row))
             self.catalogue.add(Sighting(trial, number, lot, row), found)
         if not rows:
             self.catalogue.add(Sighting(trial, number, lot))
@@ -147,20 +149,23 @@ class Scanner:
                 return raw, healthy() if healthy else None
         return lot, self._healthy
 
-    def _look_into(self, number: int, given: Lot, may_invent: bool) -> None:
+    def _look_into(self, number: int, given: Lot, failed: Trial, may_invent: bool) -> None:
         """Find the rows and columns that make a batch fail, by trying them among healthy ones."""
         lot, sound = self._earliest(given)
         bad, fails = Grid.of(lot.data, lot.size), partial(self._fails, lot)
+        described = _describer(lot, bad)
         known = Grid.of(sound.data, sound.size) if sound else self._stand_ins.get(lot is given)
         if lot.size == 1 and known and known.size == 1 and not known.fits(bad):
             # Other samples pass alone in their batches, and this one does not.
-            found = _described(lot, bad, 0, bad.dirty_columns(0), lot.name(0))
+            found = described(0, bad.dirty_columns(0))
             self.catalogue.add(Sighting(self._run(lot, bad), number, lot, 0, bad), found)
             return
         if may_invent:
             healthy = isolate.invented(bad, fails)
         else:
             healthy = isolate.healthy_like(bad, known, fails, tries=None)
+        if healthy and lot is given and self._add_lookalikes(number, lot, failed, bad, healthy):
+            return
         rows = isolate.bad_rows(bad, healthy, fails) if healthy else []
         if healthy is None or not rows:
             self._count_whole(number, given, self._trials.run(given.data))
@@ -177,10 +182,26 @@ class Scanner:
             else:
                 columns = isolate.bad_columns(bad, row, healthy, fails, self._likely)
                 self._likely = columns or self._likely
-                found = _described(lot, bad, row, columns, lot.name(row))
-                self.catalogue.add(Sighting(trial, number, lot, row, alone), found)
+                sighting = Sighting(trial, number, lot, row, alone)
+                verdict = self.catalogue.add(sighting, described(row, columns))
+                if lot is given:
+                    self._lookalikes.learn(alone, row, columns, verdict)
         if rest_fails:
             self._count_whole(number, lot, self._run(lot, rest))
+
+    def _add_lookalikes(
+        self, number: int, lot: Lot, failed: Trial, bad: Grid, healthy: Grid
+    ) -> bool:
+        """Enter a batch's bad rows without a trial for each, if all are of kinds already met."""
+        matches = self._lookalikes.find(failed.job, bad, healthy, partial(self._fails, lot))
+        described = _describer(lot, bad)
+        return bool(matches) and all(
+            self.catalogue.add_alike(
+                Sighting(failed, number, lot, row, bad), described(row, columns), verdict
+            )
+            for row, verdict, columns in matches
+            if row < lot.size - lot.fillers
+        )
 
     def _count_whole(self, number: int, lot: Lot, trial: Trial) -> None:
         if self.catalogue.is_error(trial):
@@ -189,15 +210,23 @@ class Scanner:
             self._recording.note_gap(self._call, _NOW_AND_THEN)
 
 
-def _described(lot: Lot, bad: Grid, row: int, columns: Sequence[Column], name: Name) -> BadSample:
-    """A bad sample, with the names of its bad columns and the value in the first."""
-    found = BadSample(name.sample, name.source)
-    if not columns:
-        return found
-    is_keras_batch = not isinstance(lot.data, tuple) or len(lot.data) <= len(batch.KERAS_PARTS)
-    parts = batch.keras_parts(lot.data) if is_keras_batch else {"x": lot.data}
-    flat, leaves = bad.flat, {id(leaf.value): leaf for leaf in batch.leaves(parts)}
-    tables = {at: table_of(leaves[id(flat[at])], lot.given()) for at in {c.leaf for c in columns}}
-    names = (table.column_name(c.position) for c in columns if (table := tables[c.leaf]))
-    known = tuple(dict.fromkeys(name for name in names if name is not None))
-    return replace(found, columns=known, value=bad.value(row, columns[0]))
+def _describer(lot: Lot, bad: Grid) -> Callable[[int, Sequence[Column]], BadSample]:
+    """Gives a row's sample, with the names of its bad columns and the value in the first."""
+
+    @cache
+    def table(at: int) -> Table | None:
+        is_keras_batch = not isinstance(lot.data, tuple) or len(lot.data) <= len(batch.KERAS_PARTS)
+        parts = batch.keras_parts(lot.data) if is_keras_batch else {"x": lot.data}
+        leaves = {id(leaf.value): leaf for leaf in batch.leaves(parts)}
+        return table_of(leaves[id(bad.flat[at])], lot.given())
+
+    def described(row: int, columns: Sequence[Column]) -> BadSample:
+        name = lot.name(row)
+        found = BadSample(name.sample, name.source)
+        if not columns:
+            return found
+        names = (own.column_name(c.position) for c in columns if (own := table(c.leaf)))
+        known = tuple(dict.fromkeys(each for each in names if each is not None))
+        return replace(found, columns=known, value=bad.value(row, columns[0]))
+
+    return described
