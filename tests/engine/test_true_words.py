@@ -21,7 +21,7 @@ from tests.models import (
     spoilt,
     watched_fit,
 )
-from tfinspect.store import held
+from tfinspect.store import blocks
 
 
 class Spoil(keras.callbacks.Callback):
@@ -180,11 +180,11 @@ def test_a_capture_warns_only_if_nothing_in_it_was_watched(recwarn):
 def test_a_step_that_the_full_temporary_folder_costs_is_told_of(monkeypatch):
     files = []
 
-    def full(self, tensor):
+    def full(self, data):
         files.append(self._file)
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(held._Spilled, "_write", full)
+    monkeypatch.setattr(blocks.File, "append", full)
     run = watched_fit(net(), *data(80), {"memory": 0, "steps": range(10)})
     assert len(run.steps) < 10
     assert "the temporary folder is full" in run.unwatched[0]

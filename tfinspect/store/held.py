@@ -1,8 +1,6 @@
 """Hold a snapshot where it is least in the way: on the device, on the host, or in a file."""
 
-import tempfile
-import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,7 +11,9 @@ from tfinspect.execute import batch, variables
 from tfinspect.execute.snapshot import Snapshot
 from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Tensor
+from tfinspect.record import Array
 from tfinspect.replay.recorder import trim_heap_for
+from tfinspect.store import blocks
 
 
 class Held:
@@ -52,10 +52,14 @@ class Held:
             self._own = _mapped(self._own, lambda leaf: moved.get(id(leaf), leaf))
             self._is_on_host = True
 
-    def spill(self) -> None:
-        """Move it to a temporary file. Raises `OSError`, and leaves none, if it does not fit."""
+    def spill(self, earlier: "Held | None") -> None:
+        """Move it to a temporary file. Raises `OSError`, and leaves none, if it does not fit.
+
+        `earlier` is a spilled snapshot of the same variables.
+        """
         if isinstance(self._own, Snapshot):
-            self._own = _Spilled(self._own)
+            base = earlier._own if earlier and isinstance(earlier._own, _Spilled) else None
+            self._own = _Spilled(self._own, base)
             trim_heap_for(self.size)
 
     def thaw(self) -> None:
@@ -67,47 +71,51 @@ class Held:
 
 
 class _Stored(NamedTuple):
-    """Where one tensor lies in a spilled snapshot's file."""
+    """One tensor of a spilled snapshot."""
 
-    offset: int
-    size: int
+    pieces: Sequence[blocks.Piece]
     dtype: tf.DType
     shape: tuple[int, ...]
 
+    def read(self) -> Tensor:
+        data = blocks.read(self.pieces)
+        with tf.device("CPU"):
+            if self.dtype == tf.string:
+                return tf.io.parse_tensor(data.tobytes(), tf.string)
+            return tf.constant(data.view(self.dtype.as_numpy_dtype).reshape(self.shape))
+
 
 class _Spilled:
-    """A snapshot in a file without a name. Only the tensors' bytes go there."""
+    """A snapshot in a temporary file. Only the tensors' bytes go there."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (it lives on)
-        close = weakref.finalize(self, self._file.close)
+    def __init__(self, snapshot: Snapshot, earlier: "_Spilled | None") -> None:
+        """What its variables share with an `earlier` one's is not written again."""
+        self._file, self._stored = blocks.File(), list[_Stored]()
+        paths = {id(value): path for path, value in snapshot.variables.items()}
+        self._firsts: dict[str, Sequence[blocks.Piece]] = dict(earlier._firsts) if earlier else {}
+        """Each variable as it was first written. Later values rest on that, and on no chain."""
+        tensors = _tensors(snapshot)
         try:
-            self._stored = [self._write(tensor) for tensor in _tensors(snapshot)]
+            for tensor in tensors:
+                path = paths.get(id(tensor))
+                first = self._firsts.get(path, ()) if path else ()
+                pieces = blocks.write(self._file, _bytes_of(tensor), first)
+                self._stored.append(_Stored(pieces, tensor.dtype, tf_private.shape_of(tensor)))
+                if path:
+                    self._firsts.setdefault(path, pieces)
         except BaseException:
-            close()
+            self._file.close()
             raise
-        places = {id(tensor): place for place, tensor in enumerate(_tensors(snapshot))}
-        self._layout = _Layout(snapshot, places)
+        self._layout = _Layout(snapshot, {id(tensor): at for at, tensor in enumerate(tensors)})
 
     def read(self) -> Snapshot:
-        return self._layout.filled([self._read(stored) for stored in self._stored])
+        return self._layout.filled([stored.read() for stored in self._stored])
 
-    def _write(self, tensor: Tensor) -> _Stored:
-        offset = self._file.tell()
-        if tensor.dtype == tf.string:
-            data = np.frombuffer(tf.io.serialize_tensor(tensor).numpy(), np.uint8)
-        else:
-            data = np.ascontiguousarray(tf_private.view(tensor)).reshape(-1).view(np.uint8)
-        data.tofile(self._file)
-        return _Stored(offset, data.size, tensor.dtype, tf_private.shape_of(tensor))
 
-    def _read(self, stored: _Stored) -> Tensor:
-        self._file.seek(stored.offset)
-        data = np.fromfile(self._file, np.uint8, stored.size)
-        with tf.device("CPU"):
-            if stored.dtype == tf.string:
-                return tf.io.parse_tensor(data.tobytes(), tf.string)
-            return tf.constant(data.view(stored.dtype.as_numpy_dtype).reshape(stored.shape))
+def _bytes_of(tensor: Tensor) -> Array:
+    if tensor.dtype == tf.string:
+        return np.frombuffer(tf.io.serialize_tensor(tensor).numpy(), np.uint8)
+    return np.ascontiguousarray(tf_private.view(tensor)).reshape(-1).view(np.uint8)
 
 
 class _Layout:

@@ -165,10 +165,12 @@ class Shelf:
         return dropped
 
     def _spill(self, kept: Kept) -> bool:
-        on_disk = sum(other.size for other in self.all() if other.is_spilled)
-        if on_disk + kept.size <= _DISK_MOST or _is_needed(kept.step):
+        spilled = [other for other in self.all() if other.is_spilled]
+        model = kept.step.owner.model
+        earlier = next((other for other in spilled if other.step.owner.model == model), None)
+        if sum(other.size for other in spilled) + kept.size <= _DISK_MOST or _is_needed(kept.step):
             try:
-                kept.spill()
+                kept.spill(earlier)
             except OSError:
                 guard.logger.info("A snapshot does not fit in the temporary folder.", exc_info=True)
         return kept.is_spilled
