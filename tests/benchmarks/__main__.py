@@ -6,9 +6,13 @@ from importlib import import_module
 
 BENCHMARKS = {
     "steps": ("steps", "main"),
+    "peers": ("steps", "peers"),
+    "epochs": ("steps", "short_epochs"),
+    "grouped": ("steps", "grouped"),
     "modes": ("steps", "modes"),
     "loop": ("steps", "loop"),
     "every": ("every", "main"),
+    "short-loop": ("steps", "short_loop"),
     "skip": ("skip", "main"),
     "copies": ("copies", "main"),
     "lstm": ("lstm", "main"),
@@ -18,6 +22,7 @@ BENCHMARKS = {
     "replay": ("growth", "replay"),
     "load": ("growth", "load"),
     "scan": ("scan", "speed"),
+    "scan-bad": ("scan", "many_bad"),
     "scan-memory": ("scan", "memory"),
     "find-fix": ("find_fix", "main"),
     "view": ("view", "main"),

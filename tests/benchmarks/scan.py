@@ -11,7 +11,7 @@ import tensorflow as tf
 import tfinspect
 from tests.benchmarks import zoo
 from tests.benchmarks.growth import resident
-from tests.benchmarks.steps import ratio
+from tests.benchmarks.steps import in_turns, ratio
 
 ROUNDS = 5
 BAD_SHARE = 0.01
@@ -57,6 +57,33 @@ def speed():
         label = name + ", tf.data" * in_pipeline
         cells = f"{statistics.median(plain):.1f}", ratio(control, plain), ratio(scan, plain)
         print(" | ".join([label, str(batches), *cells]), flush=True)
+
+
+def many_bad(bad_count=10_000, rounds=2):
+    """CPU time, on all threads, of a scan with that many samples that hold a NaN.
+
+    Each row has a scan of the same data without them, and that once more as a control.
+    """
+    print(
+        "Samples | Bad | Clean scan, s | Control | With the bad, s | For each bad one, ms | Added"
+    )
+    model, rng = zoo.compiled("tiny"), np.random.default_rng(0)
+    for count in (2 * bad_count, 10 * bad_count):
+        x, y = (part[:count] for part in zoo.data_for("tiny", count // 3840 + 1))
+        model.fit(x[:64], y[:64], verbose=0)
+        dirty, bad = x.copy(), np.sort(rng.choice(count, bad_count, replace=False))
+        dirty[bad, rng.integers(x.shape[1], size=bad_count)] = np.nan
+        tfinspect.scan(model, x[:640], y[:640])
+        times = [[], [], []]
+        for side in in_turns([0, 1, 2], rounds):
+            began = time.process_time()
+            found = tfinspect.scan(model, dirty if side == 2 else x, y).bad_samples()
+            times[side].append(time.process_time() - began)
+            assert list(found["sample"]) == list(bad) * (side == 2)
+        clean, control, own = map(statistics.median, times)
+        each, added = own / bad_count * 1e3, (own - clean) / bad_count * 1e3
+        cells = (f"{cell:.2f}" for cell in (clean, control / clean, own, each, added))
+        print(" | ".join([str(count), str(bad_count), *cells]), flush=True)
 
 
 def peak_growth(function):

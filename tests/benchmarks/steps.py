@@ -2,9 +2,11 @@
 
 Each side is one long fit on a thread of its own, and the fits take turns epoch by epoch. So the
 machine's changes of pace hit all sides alike, and set-up and the first epoch are left out.
+Only the public API is used, so that another release of the package can be timed too.
 """
 
 import contextlib
+import itertools
 import statistics
 import tempfile
 import threading
@@ -18,6 +20,8 @@ from tests.benchmarks import zoo
 
 ROUNDS = 31
 PEER_ROUNDS = 5
+WHOLE_ROUNDS = 15
+WHOLE_COLUMNS = "Plain step, ms | Control | tfinspect | Without the replay for warnings"
 
 
 @contextlib.contextmanager
@@ -82,58 +86,100 @@ class Side(keras.callbacks.Callback):
             self.done.acquire()
 
 
-def take_turns(sides):
-    for number in range(ROUNDS):
-        for side in sides[:: 1 if number % 2 else -1]:
-            if not side.failed:
-                side.take_turn()
+def in_turns(sides, rounds):
+    """Each side once in each round, and as often in one place as in another."""
+    for number in range(rounds):
+        first = number % len(sides)
+        yield from (sides[first:] + sides[:first])[:: 1 if number % 2 else -1]
+
+
+def take_turns(sides, rounds=ROUNDS):
+    for side in in_turns(sides, rounds):
+        if not side.failed:
+            side.take_turn()
 
 
 def ratio(seconds, plain):
     return f"{statistics.median(a / b for a, b in zip(seconds, plain, strict=False)):.2f}"
 
 
-def fit_row(name, options, peers):
+def fit_row(name, options, settings=SIDES, rounds=ROUNDS):
     data, (_, batch, steps) = zoo.data_for(name), zoo.MODELS[name]
-    sides = {}
-    for side, setting in (SIDES | peers).items():
-        rounds = PEER_ROUNDS if side in peers else ROUNDS
-        sides[side] = Side(setting, zoo.compiled(name, **options), data, batch, rounds)
-    take_turns(list(sides.values()))
-    plain = sides.pop("plain").seconds
-    cells = ["fails" if side.failed else ratio(side.seconds, plain) for side in sides.values()]
+    sides = [Side(s, zoo.compiled(name, **options), data, batch, rounds) for s in settings.values()]
+    take_turns(sides, rounds)
+    plain = sides[0].seconds
+    cells = ["fails" if side.failed else ratio(side.seconds, plain) for side in sides[1:]]
     return [f"{statistics.median(plain) / steps * 1e3:.2f}", *cells]
 
 
-def whole_calls(calls, steps):
-    """Times a plain call, a control and one under `capture`, which includes tfinspect's set-up."""
-    seconds = [[], [], []]
-    for number in range(ROUNDS + 1):
-        for side in range(3)[:: 1 if number % 2 else -1]:
-            began = time.perf_counter()
-            with CAPTURES[side]():
-                calls[side]()
-            seconds[side].append(time.perf_counter() - began)
+def whole_calls(call, steps, rounds):
+    """Times a call plainly, as a control, and under `capture` with all that this adds.
+
+    The last cell leaves out the block's end, where a healthy step is replayed for warnings.
+    """
+    seconds, checked = [[], [], []], []
+    for side in in_turns([0, 1, 2], rounds + 1):
+        began = time.perf_counter()
+        with CAPTURES[side]() as run:
+            call()
+            if run is not None:
+                assert run.steps  # This checks the latest steps.
+                checked.append(time.perf_counter() - began)
+        seconds[side].append(time.perf_counter() - began)
     assert tfinspect.last().calls[0].step_count == steps
-    plain, control, watched = (times[1:] for times in seconds)
-    step = statistics.median(plain) / steps * 1e3
-    return [f"{step:.2f}", ratio(control, plain), ratio(watched, plain)]
+    plain, *others = (times[1:] for times in (*seconds, checked))
+    return [f"{statistics.median(plain) / steps * 1e3:.2f}", *(ratio(s, plain) for s in others)]
 
 
 def predict_row(name, options):
     x, batch = zoo.data_for(name, rounds=4)[0], zoo.MODELS[name][1]
     model = zoo.compiled(name, **options)
-    return whole_calls([lambda: model.predict(x, batch, verbose=0)] * 3, len(x) // batch)
+    return whole_calls(lambda: model.predict(x, batch, verbose=0), len(x) // batch, WHOLE_ROUNDS)[
+        :3
+    ]
 
 
-def main(peers=True):
-    print("Call | Model | Plain step, ms | Control |", " | ".join([*SIDES, *PEERS][2:]))
-    for name in zoo.MODELS:
-        for jit in (False, True):
-            label, options = name + ", XLA" * jit, {"jit_compile": jit}
-            row = fit_row(name, options, PEERS if peers else {})
-            print(" | ".join(["fit", label, *row]), flush=True)
-            print(" | ".join(["predict", label, *predict_row(name, options)]), flush=True)
+def variants():
+    for name, jit in itertools.product(zoo.MODELS, (False, True)):
+        yield name + ", XLA" * jit, name, {"jit_compile": jit}
+
+
+def main():
+    print("Call | Model | Plain step, ms | Control | tfinspect | TerminateOnNaN")
+    for label, name, options in variants():
+        print(" | ".join(["fit", label, *fit_row(name, options)]), flush=True)
+        print(" | ".join(["predict", label, *predict_row(name, options)]), flush=True)
+
+
+def peers():
+    """TensorFlow's own debuggers."""
+    print("Model | Plain step, ms | Control |", " | ".join(PEERS))
+    settings = {side: SIDES[side] for side in ("plain", "control")} | PEERS
+    for label, name, options in variants():
+        print(" | ".join([label, *fit_row(name, options, settings, PEER_ROUNDS)]), flush=True)
+
+
+def short_epochs(epochs=9, rounds=9):
+    """The transformer in epochs of 12 steps, from a fit's second epoch to the end of its last.
+
+    Whether a fit's steps have page faults depends on its model's and its thread's memory. So here
+    all sides share one model and one thread, and many fits take turns.
+    """
+    print("Model | Plain step, ms | Control | tfinspect")
+    data, (_, batch, steps) = zoo.data_for("transformer"), zoo.MODELS["transformer"]
+    ends = []
+    clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(time.perf_counter()))
+    for jit in (False, True):
+        model, seconds = zoo.compiled("transformer", jit_compile=jit), [[], [], []]
+        model.fit(*data, batch, verbose=0, callbacks=[tfinspect.Callback()])
+        for side in in_turns([0, 1, 2], rounds):
+            watching = [tfinspect.Callback()] if side == 2 else []
+            model.fit(*data, batch, epochs, verbose=0, callbacks=[*watching, clock])
+            seconds[side].append(ends[-1] - ends[-epochs])
+        plain, control, own = seconds
+        step = f"{statistics.median(plain) / steps / (epochs - 1) * 1e3:.2f}"
+        cells = "transformer" + ", XLA" * jit, step, ratio(control, plain), ratio(own, plain)
+        print(" | ".join(cells), flush=True)
 
 
 def modes():
@@ -144,12 +190,16 @@ def modes():
         ("MLP", {"steps_per_execution": 30}),
         ("MLP", {"run_eagerly": True}),
     ):
-        print(" | ".join([str(options), name, *fit_row(name, options, {})]), flush=True)
+        print(" | ".join([str(options), name, *fit_row(name, options)]), flush=True)
+
+
+def grouped(rounds=WHOLE_ROUNDS):
+    """Whole fits of the tiny model with `steps_per_execution=30`."""
+    print(f"Steps | {WHOLE_COLUMNS}")
     (x, y), batch = zoo.data_for("tiny", rounds=25), zoo.MODELS["tiny"][1]
-    models = [zoo.compiled("tiny", steps_per_execution=30) for _ in range(3)]
-    fits = [lambda model=model: model.fit(x, y, batch, verbose=0) for model in models]
-    row = whole_calls(fits, len(x) // batch)
-    print(" | ".join([f"The first, as whole calls of {len(x) // batch} steps", "tiny", *row]))
+    model, steps = zoo.compiled("tiny", steps_per_execution=30), len(x) // batch
+    row = whole_calls(lambda: model.fit(x, y, batch, verbose=0), steps, rounds)
+    print(" | ".join([str(steps), *row]))
 
 
 def custom_epoch(model, batches):
@@ -181,16 +231,22 @@ def batches_of(data, batch):
 
 
 def loop():
-    """A custom loop around a `tf.function`: its steady steps, then whole short loops."""
-    print("Model | Plain step, ms | Control | tfinspect | Short loop, steps | Control | tfinspect")
+    """The steady steps of a custom loop around a `tf.function`."""
+    print("Model | Plain step, ms | Control | tfinspect")
     for name, (_, batch, steps) in zoo.MODELS.items():
         data = zoo.data_for(name)
         sides = [LoopSide(each, zoo.compiled(name), data, batch, ROUNDS) for each in CAPTURES]
         take_turns(sides)
         assert tfinspect.last().calls[0].step_count == steps * (ROUNDS + 1)
         plain, control, own = (side.seconds for side in sides)
-        step = statistics.median(plain) / steps * 1e3
-        steady = f"{step:.2f}", ratio(control, plain), ratio(own, plain)
+        step = f"{statistics.median(plain) / steps * 1e3:.2f}"
+        print(" | ".join([name, step, ratio(control, plain), ratio(own, plain)]), flush=True)
+
+
+def short_loop(rounds=11):
+    """Whole short loops around a `tf.function` that is already traced."""
+    print(f"Model | Steps | {WHOLE_COLUMNS}")
+    for name, (_, batch, _) in zoo.MODELS.items():
         batches = batches_of(zoo.data_for(name, rounds=4), batch)
-        short = whole_calls([custom_epoch(zoo.compiled(name), batches) for _ in sides], steps * 4)
-        print(" | ".join([name, *steady, str(steps * 4), *short[1:]]), flush=True)
+        row = whole_calls(custom_epoch(zoo.compiled(name), batches), len(batches), rounds)
+        print(" | ".join([name, str(len(batches)), *row]), flush=True)

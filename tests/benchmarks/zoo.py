@@ -50,4 +50,6 @@ def data_for(name, rounds=1):
     like = build().inputs[0]
     shape = (batch * steps * rounds, *like.shape[1:])
     x = RNG.integers(20_000, size=shape) if "int" in like.dtype else RNG.random(shape)
-    return x.astype(like.dtype), RNG.integers(10, size=len(x)).astype("int32")
+    # A fit on labels that it cannot learn is not healthy, and gets experiments on why.
+    y = x.reshape(len(x), -1)[:, :10].argmax(axis=1)
+    return x.astype(like.dtype), y.astype("int32")
