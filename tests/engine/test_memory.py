@@ -20,10 +20,11 @@ from tests.models import (
 )
 from tfinspect import history
 from tfinspect.execute import variables
-from tfinspect.monitor import repeats
+from tfinspect.monitor import pace, repeats
 from tfinspect.monitor.pace import Pace
 from tfinspect.record import NotKeptError
 from tfinspect.replay import recorder
+from tfinspect.store import blocks
 
 
 def test_a_value_outside_the_budget_is_the_same_value():
@@ -45,6 +46,68 @@ def test_snapshots_beyond_the_budget_go_to_disk_and_still_restore():
     assert all(kept.is_spilled for kept in run.source.shelf.all())
     run.restore(0)
     assert_identical(model.get_weights(), start)
+
+
+@pytest.mark.parametrize("size", [0, 7, 512, 2048, 5000])
+def test_bytes_read_back_whatever_they_share_with_earlier_ones(monkeypatch, size):
+    monkeypatch.setattr(blocks, "_PIECE", 1024)
+    first = np.random.default_rng(0).integers(1, 255, size, np.uint8)
+    first[512:1100] = 0
+    base = blocks.write(blocks.File(), first)
+    for later in (first, first + 1, first * (np.arange(size) % 1500 > 0), first[:600], first * 0):
+        np.testing.assert_array_equal(blocks.read(blocks.write(blocks.File(), later, base)), later)
+    np.testing.assert_array_equal(blocks.read(base), first)
+
+
+def test_rows_that_no_step_changed_go_to_disk_once(monkeypatch):
+    sizes, append = [], blocks.File.append
+    monkeypatch.setattr(blocks.File, "append", lambda f, a: sizes.append(a.size) or append(f, a))
+    model = keras.Sequential([keras.Input((), dtype="int32"), layers.Embedding(2000, 128)])
+    model.compile("sgd", "mse", jit_compile=False)
+    start = model.get_weights()[0]
+    run = watched_fit(model, np.arange(32), np.ones((32, 128)), {"memory": 0, "steps": range(4)})
+    assert start.nbytes < sum(sizes) < 1.1 * start.nbytes
+    end = model.get_weights()[0]
+    run.restore(3)
+    np.testing.assert_array_equal(model.get_weights()[0], np.concatenate([end[:24], start[24:]]))
+
+
+def test_early_snapshots_of_a_large_state_wait_until_the_call_can_afford_them():
+    young, old = Pace(1 << 28, copied_bytes=1 << 30), Pace(1 << 28, copied_bytes=1 << 30)
+    old.began -= 100
+    due = [[n for n in (1, 7, 8) if p.is_due(range(n), True, 0, 0.0)] for p in (young, old)]
+    assert due == [[8], [1, 7, 8]]
+
+
+@pytest.fixture
+def dear_snapshots(monkeypatch):
+    monkeypatch.setattr(pace, "_FREE_BYTES", 0)
+    monkeypatch.setattr(Pace, "is_due", lambda *arguments: False)
+
+
+@pytest.mark.parametrize(("touches", "latest"), [(False, 0), (True, 8)])
+def test_a_window_outlasts_its_epoch_unless_a_variable_is_touched(dear_snapshots, touches, latest):
+    callbacks = [keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)] * touches
+    run = watched_fit(net(), *data(), epochs=3, callbacks=callbacks)
+    assert (run.steps[-1].number, len(run.calls[0].losses)) == (latest, 12)
+
+
+def test_weights_ruined_by_an_epochs_last_step_are_found_before_its_end(dear_snapshots):
+    class Late(layers.Layer):
+        def build(self, shape):
+            self.left = self.add_weight((), "ones", trainable=False)
+
+        def call(self, x):
+            self.left.assign_sub(0.125)
+            return tf.sqrt(tf.square(x) * self.left)
+
+    seen, model = [], net(layers.Dense(4), Late())
+    look = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: seen.append(np.isfinite(model.weights[0].numpy()).all())
+    )
+    run = watched_fit(model, *data(), epochs=4, callbacks=[look])
+    assert (run.origin.step, run.origin.epoch, run.origin.phase) == (7, 2, "backward")
+    assert (seen, run.calls[0].restored) == ([True, True], 7)
 
 
 def test_beyond_the_budget_only_the_newest_snapshot_is_in_memory():
@@ -108,9 +171,9 @@ def test_healthy_predictions_are_replayed_only_when_looked_at():
 
 
 def test_batches_that_fill_a_third_of_the_budget_do_not_each_get_a_snapshot():
-    pace = Pace(memory=300, check_seconds=1.0)
-    assert not pace.is_due(range(50, 51), trains=True, size=100, seconds=0.1)
-    assert pace.is_due(range(50, 52), trains=True, size=200, seconds=0.2)
+    tight = Pace(memory=300, check_seconds=1.0)
+    assert not tight.is_due(range(50, 51), trains=True, size=100, seconds=0.1)
+    assert tight.is_due(range(50, 52), trains=True, size=200, seconds=0.2)
 
 
 def test_a_gradient_with_no_update_holds_no_more_than_the_budget():

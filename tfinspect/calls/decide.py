@@ -3,6 +3,7 @@
 from enum import Enum, auto
 from typing import NamedTuple
 
+from tfinspect.monitor.window import Fault
 from tfinspect.options import Options
 
 
@@ -39,3 +40,17 @@ def decide(trouble: Trouble, options: Options) -> Action:
     if options.on_error == "skip" and trouble.is_error and trouble.can_skip:
         return Action.SKIP
     return Action.STOP if trouble.ends_learning and trouble.can_stop else Action.GO_ON
+
+
+def spoils_training(fault: Fault) -> bool:
+    """Whether a step that can be undone has harmed its loss, its gradients or a variable."""
+    symptom, executable = fault.symptom, fault.moment.job.executable
+    if symptom.raised or symptom.drifted or not symptom.harms:
+        return False
+    program, outline = executable.program, executable.outline
+    updates = any(use.by_optimizer for use in executable.uses.values())
+    if not updates and any(place.label.phase == "backward" for place in program.places):
+        return True  # It returns its gradients, and the loop applies them.
+    loss = None if outline.loss is None else outline.results[outline.loss].name
+    harms = (harm.ruins or harm.role == "loss" or harm.name == loss for harm in symptom.harms)
+    return executable.trains and any(harms)

@@ -12,10 +12,11 @@ from typing import Any
 import tensorflow as tf
 
 from tfinspect import guard, progress, stack
-from tfinspect.calls.decide import Action, Trouble, decide
+from tfinspect.calls.decide import Action, Trouble, decide, spoils_training
+from tfinspect.calls.good_weights import GoodWeights
 from tfinspect.execute.eager.steps import EagerSteps
 from tfinspect.execute.job import Execution, NotWatchableError
-from tfinspect.execute.variables import State, Variables, differ
+from tfinspect.execute.variables import State, Variables
 from tfinspect.guard import Guard
 from tfinspect.learning.examiner import Examiner
 from tfinspect.monitor.monitor import IN_A_ROW_MOST, Monitor
@@ -77,8 +78,6 @@ class Driver:
         self._located: Fault | None = None
         self._skip_is_due = False
         """Whether a look at the run has found a step that is still to be undone."""
-        self._left_by_stop: State | None = None
-        self._has_guarded_checkpoint = False
         self.call = recording.begin(self, kind, name, subject, **fields)
         with _drivers_lock:
             _drivers[self] = None
@@ -148,6 +147,10 @@ class Driver:
         return Examiner(self.recording, self.call, self.monitor.variables)
 
     @cached_property
+    def _weights(self) -> GoodWeights:
+        return GoodWeights(self.recording, self.call, self.monitor)
+
+    @cached_property
     def eager(self) -> EagerSteps:
         return EagerSteps(self.call.kind, None if self.call.kind == "function" else self.call.name)
 
@@ -210,9 +213,7 @@ class Driver:
     ) -> tuple[Execution, bool] | None:
         """The execution that may now run, and whether to tap what it adds to the metrics."""
         monitor = self.monitor
-        # What others write cannot be applied again, so no step before that is undone after it.
-        must_check = self._skips and (self._skip_is_due or monitor.ledger.weights_were_used)
-        if self._is_searching or monitor.is_in_step or must_check:
+        if self._is_searching or self._skip_is_due or monitor.is_in_step or monitor.must_check:
             self._take(monitor.check())
         if self._skips:
             monitor.heal_after_skip()
@@ -334,7 +335,7 @@ class Driver:
         ends_learning = judgement.ruins and not (
             self.can_stop and spares_loss and self._is_unread_statistic(fault)
         )
-        can_skip = self._skips and judgement.caused_by_batch and _spoils_training(fault)
+        can_skip = self._skips and judgement.caused_by_batch and spoils_training(fault)
         return Trouble(judgement.is_error, ends_learning, can_skip, self.can_stop)
 
     def _stop_if_idle(self, reason: str) -> None:
@@ -347,7 +348,7 @@ class Driver:
         self._stop_training(is_idle=reason is not None)
         self.recording.update(self.call, stopped=True, stop_reason=reason)
         if reason or self.call.restored is not None:
-            self._left_by_stop = self.monitor.variables.weakly().read()
+            self._weights.note_stop()
 
     @property
     def _puts_weights_back(self) -> bool:
@@ -389,32 +390,13 @@ class Driver:
                 with self._writing(), self.guard:
                     if not self._is_searching and self._finish_step() and self.is_between_steps:
                         self.check()
-                        self._undo_keras_writes()
+                        self._weights.undo_keras_writes()
                     if not self.monitor.is_in_step:
-                        self._swap_in_good_weights(ruined)
+                        self._weights.swap_in(ruined)
             yield
         finally:
             if ruined:
                 self.monitor.write_unheard(ruined)
-
-    def _swap_in_good_weights(self, replaced: State) -> None:
-        """The values that make way go into `replaced` first, so that they can always come back."""
-        variables, paths = self.monitor.variables, self.monitor.ruined_now()
-        if not paths or (found := self.recording.last_good_state(self.call)) is None:
-            return
-        number, good = found
-        # Weights that train on beside a NaN statistic are worth more than older ones.
-        if not all(variables[path].use.is_buffer for path in paths):
-            paths = [path for path in variables if not variables[path].use.by_metric]
-        paths = [path for path in paths if path in good]
-        replaced.update(variables.read(paths))
-        self.monitor.write_unheard({path: good[path] for path in paths})
-        if not self._has_guarded_checkpoint:
-            self._has_guarded_checkpoint = True
-            guard.warn(
-                f'tfinspect: "{self.call.model}" has non-finite weights, so its checkpoints get '
-                f'the values from before step {number}. With on_error="continue" they do not.'
-            )
 
     @contextlib.contextmanager
     def _writing(self, may_write: bool = True) -> Iterator[None]:
@@ -437,39 +419,13 @@ class Driver:
         with self.guard:
             if self._may_write or self.running:
                 self.monitor.heal_after_skip()
-                self._undo_keras_writes()
+                self._weights.undo_keras_writes()
             if self._trains:
-                self._check_outside_writes()
+                self._weights.check_outside_writes(self.running and self._puts_weights_back)
             self.recording.update(self.call, unchecked=False)
             if self._trains and not self.call.raised:  # An interrupt waits for no experiment.
                 self._examine(is_last)
             self._raise_if_asked()
-
-    def _check_outside_writes(self) -> None:
-        """Callbacks run after the last step, and even after a stop."""
-        call, weights = self.call, self.monitor.variables.weakly()
-        self.recording.note_spoilt(call, self.monitor.ledger.spoilt(call.step_count))
-        may_restore = self.running and self._puts_weights_back
-        if may_restore and call.spoilt_by and not weights.are_sound(weights.read()):
-            self.recording.go_back(call, call.step_count - 1)
-
-    def _undo_keras_writes(self) -> None:
-        """Keep the weights as a stop left them, unless a callback has put sound ones there.
-
-        With `use_ema`, Keras ends a fit by writing the averages over the weights, and before the
-        first update those are all 0.
-        """
-        if (left := self._left_by_stop) is None:
-            return
-        ledger, variables = self.monitor.ledger, self.monitor.variables
-        now = variables.read(ledger.touched.intersection(left))
-        changed = [path for path, value in now.items() if differ(value, left[path])]
-        if variables.weakly().are_sound(now):
-            for path in changed:
-                if variables[path].use.role == "weight" and ledger.callback_of(path):
-                    self.recording.update(self.call, changed_by=ledger.callback_of(path))
-            changed = [path for path in changed if not ledger.callback_of(path)]
-        self.monitor.write_unheard({path: left[path] for path in changed})
 
     def refresh(self) -> None:
         """Bring the record up to date between steps, on the call's own thread."""
@@ -527,20 +483,6 @@ class Driver:
                 self.recording.keep_an_eye_on(self.call, self.monitor.ledger.weights_left())
         with self.guard:
             self.recording.end(self, self.call)
-        self.closed, self._frame, self._data, self._left_by_stop = True, None, None, None
-        vars(self).pop("monitor", None)
-        vars(self).pop("examiner", None)
-
-
-def _spoils_training(fault: Fault) -> bool:
-    """Whether a step that can be undone has harmed its loss, its gradients or a variable."""
-    symptom, executable = fault.symptom, fault.moment.job.executable
-    if symptom.raised or symptom.drifted or not symptom.harms:
-        return False
-    program, outline = executable.program, executable.outline
-    updates = any(use.by_optimizer for use in executable.uses.values())
-    if not updates and any(place.label.phase == "backward" for place in program.places):
-        return True  # It returns its gradients, and the loop applies them.
-    loss = None if outline.loss is None else outline.results[outline.loss].name
-    harms = (harm.ruins or harm.role == "loss" or harm.name == loss for harm in symptom.harms)
-    return executable.trains and any(harms)
+        self.closed, self._frame, self._data = True, None, None
+        for part in ("monitor", "examiner", "_weights"):
+            vars(self).pop(part, None)

@@ -89,6 +89,7 @@ class KerasCall(Driver):
                 self.recording.store.note_rescan(self.call, rescan)
 
     def validation(self) -> "KerasCall":
+        self.check()  # Validation is judged against the fit's latest snapshot.
         if self._validation is None:
             self._validation = KerasCall(self.recording, self.subject(), "evaluate", fit=self)
         return self._validation
@@ -137,7 +138,9 @@ class KerasCall(Driver):
 
     def end_epoch(self) -> None:
         """Check the epoch's steps before validation or a callback sees the weights."""
-        self.check()
+        if not self.guard.failed:
+            with self.guard:
+                self._take(self.monitor.end_epoch())
         self._first_row = 0
 
     def detach(self, error: BaseException | None = None) -> None:

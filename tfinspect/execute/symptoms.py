@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,23 +18,34 @@ def non_finite_results(executable: Executable, outputs: Sequence[Tensor]) -> dic
     return {i: outputs[i] for i in executable.outline.floats if not is_finite(outputs[i])}
 
 
-def bad_indices(executable: Executable, tapped: Tapped) -> tuple[str, ...]:
+def _bad_indices(executable: Executable, tapped: Tapped) -> tuple[str, ...]:
     """The names of the ops that got an index out of range, and whose kernels let that pass."""
     checks = executable.index_checks if tapped else ()
     return tuple(check.op.name for check in checks if check.is_violated(tapped))
 
 
-def decisions_on_nan(tapped: Tapped) -> tuple[int, ...]:
+def _decisions_on_nan(tapped: Tapped) -> tuple[int, ...]:
     """Which of the step's argmaxes and the like met a NaN, by their order."""
     tests = (tapped[tap] for tap in tapped if tap.form == "any_nan")
     return tuple(number for number, test in enumerate(tests) if tf_private.view(test).any())
 
 
+class Alarms(NamedTuple):
+    """What a step's extra outputs show."""
+
+    bad_indices: tuple[str, ...]
+    decisions_on_nan: tuple[int, ...]
+
+
+def alarms_in(executable: Executable, tapped: Tapped) -> Alarms:
+    return Alarms(_bad_indices(executable, tapped), _decisions_on_nan(tapped))
+
+
 def of_results(
-    executable: Executable, bad: Mapping[int, Tensor], tapped: Tapped, nan_in_batch: bool
+    executable: Executable, bad: Mapping[int, Tensor], alarms: Alarms, nan_in_batch: bool
 ) -> Symptom | None:
     """What is wrong with a step, given its non-finite results. `None` if nothing is."""
-    strays, decided = bad_indices(executable, tapped), decisions_on_nan(tapped)
+    strays, decided = alarms
     if not (bad or strays or decided or nan_in_batch):
         return None
     harms = tuple(

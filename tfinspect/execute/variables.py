@@ -19,7 +19,8 @@ from tfinspect.replay import kernels
 State = dict[str, Tensor]
 """Values of variables, by path."""
 
-_CHECKED_ON_HOST = 1 << 20
+_CHECKED_ON_HOST = 1 << 22
+_SUMMED_FROM = 1 << 14
 _FINGERPRINTED_MOST = 16
 
 
@@ -191,6 +192,10 @@ def is_finite(tensor: Tensor) -> bool:
     array = tf_private.view(tensor)
     if array.ndim == 0 and array.dtype.kind == "f":
         return math.isfinite(array)
+    is_large = array.size >= _SUMMED_FROM and array.dtype == np.float32
+    # `einsum` sums in one pass, with no mask and no threads.
+    if is_large and math.isfinite(np.einsum("i->", array.reshape(-1))):
+        return True
     return bool(np.isfinite(array).all())
 
 

@@ -98,7 +98,8 @@ class Bench:
         given = [snapshot.inputs[position] for position in snapshot.feeds]
         given += [tapped[tap] for tap in executable.iterator_draws if tap in tapped]
         bad = symptoms.non_finite_results(executable, outputs)
-        symptom = symptoms.of_results(executable, bad, tapped, any(map(missing.holds_nan, given)))
+        alarms = symptoms.alarms_in(executable, tapped)
+        symptom = symptoms.of_results(executable, bad, alarms, any(map(missing.holds_nan, given)))
         return BenchRun(symptoms.with_ruins(symptom, ruined), outputs, tapped, state)
 
     def tap(self, setup: Setup, taps: Sequence[Tap]) -> Tapped:

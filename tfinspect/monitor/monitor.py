@@ -54,6 +54,12 @@ class _Open:
     """Whether it is for one step that is expected to fail."""
     is_single: bool = False
     """Whether it must end after one step for another reason."""
+    cleared: int = 0
+    """How many groups it had when the variables were last found finite, at an epoch's end."""
+
+    @property
+    def is_cleared(self) -> bool:
+        return 0 < self.cleared == len(self.groups)
 
 
 class _Running(NamedTuple):
@@ -100,9 +106,9 @@ class Monitor:
 
     def foresees_fault(self, execution: Execution) -> bool:
         """Whether the batch looks like one that failed. It then gets a window of its own."""
-        if not (self._pace.dirty_batches_fail and isinstance(execution, Single)):
+        if self._pace.fails_from is None or not isinstance(execution, Single):
             return False
-        return any(symptoms.dirty_inputs(execution.job))
+        return symptoms.peak(execution.job) >= self._pace.fails_from
 
     def before(
         self, execution: Execution, epoch: int | None, first_row: int, is_foreseen: bool
@@ -119,6 +125,7 @@ class Monitor:
             began = time.perf_counter()
             self._open, touched = _Open(self._hold(self.variables), [self._reading]), frozenset()
             self._pace.check_seconds += time.perf_counter() - began
+            self._pace.snapshots += 1
         self._open.is_foreseen = is_foreseen
         # Code that copied the weights after the last step will do so after this one.
         self._open.is_single = self._plan.skips and self.ledger.weights_were_used
@@ -146,6 +153,32 @@ class Monitor:
             self._check(window, report)
         self._open = None
         return report
+
+    def end_epoch(self) -> Report:
+        """As `check`. But where a snapshot is dear and all is well, the window stays open."""
+        window, report = self._open, Report(self.step_count)
+        may_stay = self._pace.copies_are_dear and not (self._running or self._bad or self._suspect)
+        if not (may_stay and window and window.groups):
+            return self.check()
+        self._read(window, report)
+        if self._bad_losses or self._check_is_due(window) or self._non_finite():
+            self._check(window, report)
+        else:
+            window.cleared = len(window.groups)
+        return report
+
+    @property
+    def must_check(self) -> bool:
+        """Whether what was written since the last step calls for a new window.
+
+        What others write cannot be applied again, so no step before that is undone after it. And
+        a window outlasts its epoch only if nothing but the metrics was touched in between.
+        """
+        if self._plan.skips and self.ledger.weights_were_used:
+            return True
+        return bool(self._open and self._open.is_cleared) and not all(
+            self.variables[path].use.by_metric for path in self.ledger.touched
+        )
 
     def abandon(self) -> None:
         """Forget the running execution, which found no batch to run on."""
@@ -219,8 +252,7 @@ class Monitor:
         self._heal()
         self._suspect.clear()
         self._bad = {}
-        self._pace.undone += not read.is_foreseen
-        self._pace.dirty_batches_fail |= any(symptoms.dirty_inputs(fault.moment.job))
+        self._pace.note_undone(symptoms.peak(fault.moment.job), read.is_foreseen)
         self.ledger.note_undone(number)
         report = Report(self.step_count, skipped=[number], redone=redone)
         if redone:
@@ -425,7 +457,8 @@ class Monitor:
         self._open = None
         if not self._suspect:
             self._pace.check_seconds = time.perf_counter() - began
-            self._pace.dirty_batches_fail &= not open_window.is_foreseen
+            if open_window.is_foreseen:
+                self._pace.fails_from = None
         finite = not (window.signs or window.spoilt or self._bad)
         report.moments += locate.moments(window, self._plan.wanted, finite)
         if self._plan.every:
@@ -453,8 +486,7 @@ class Monitor:
 
     def _close(self, open_window: _Open) -> Window:
         """Check the variables. If anything is wrong, the window is kept for `faults`."""
-        uses = {path: self.variables[path].use for path in self._written()}
-        bad = non_finite(self.variables.read(p for p, use in uses.items() if not use.by_metric))
+        bad = {} if open_window.is_cleared else self._non_finite()
         # A variable that was healed from outside, as by a restore, can be spoilt again.
         edited = {path for group in open_window.groups for path in group[0].edits}
         before = non_finite({path: open_window.start[path] for path in bad.keys() - edited})
@@ -467,6 +499,10 @@ class Monitor:
             self._suspect.append((window, open_window))
         self._bad = bad
         return window
+
+    def _non_finite(self) -> dict[str, bool]:
+        paths = (path for path in self._written() if not self.variables[path].use.by_metric)
+        return non_finite(self.variables.read(paths))
 
     def _window(self, window: _Open, spoilt: dict[str, bool]) -> Window:
         steps, touched = list(itertools.chain(*window.groups)), self.ledger.touched

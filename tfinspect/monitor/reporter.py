@@ -11,13 +11,14 @@ from typing import NamedTuple
 from tfinspect import guard, history
 from tfinspect.errors import NumericError
 from tfinspect.execute import batch
-from tfinspect.options import Options
+from tfinspect.options import DEFAULT_MEMORY, Options
 from tfinspect.record import Call, Finding, archive
 from tfinspect.run import Run
 from tfinspect.store.kept import Kept
 from tfinspect.store.store import Store
 
 _SECONDS_PER_OP = 3e-4
+_SECONDS_PER_BYTE = 4e-9
 _TURNS_PER_LOOP = 20
 _STEADY_GAIN = 10
 """A replay's cost is estimated by these, before it runs."""
@@ -105,7 +106,9 @@ class Reporter:
             healthy = (kept for kept in self._store.shelf.all() if kept.step.symptom is None)
             latest = {kept.step.owner: kept for kept in healthy if _is_worth_a_look(kept, trained)}
             waiting = [kept for kept in latest.values() if kept.trace is None]
-            self._run.replay(kept.step for kept in waiting if _is_quick_to_replay(kept))
+            # A replay holds several copies of the variables.
+            small = (k for k in waiting if k.size <= max(self._options.memory, DEFAULT_MEMORY))
+            self._run.replay(kept.step for kept in small if _is_quick_to_replay(kept))
             self._left_unlooked = any(kept.trace is None for kept in waiting)
         return self._take_untold("warning")
 
@@ -154,7 +157,7 @@ def _is_quick_to_replay(kept: Kept) -> bool:
         longest = max((length for tensor in tensors for length in tensor.shape[1:]), default=0)
         ops += in_loops * longest // _STEADY_GAIN
     allowed = max(_FREE_SECONDS, _FREE_FRACTION * (time.time() - (began or time.time())))
-    return ops * _SECONDS_PER_OP <= allowed
+    return ops * _SECONDS_PER_OP + kept.size * _SECONDS_PER_BYTE <= allowed
 
 
 def _key(finding: Finding) -> Hashable:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfinspect.execute import batch, missing, symptoms
+from tfinspect.execute import missing, symptoms
 from tfinspect.execute.executable import Tapped
 from tfinspect.execute.job import Job
 from tfinspect.execute.variables import is_finite
@@ -52,7 +52,7 @@ def read(
         elif increments:
             loss = sum(float(tf_private.view(increment)) for increment in increments) / rows
 
-    bad = [i for i in outline.floats if not is_finite(outputs[i])]
+    bad = symptoms.non_finite_results(job.executable, outputs)
     fresh = {i: outputs[i] for i in bad if outline.results[i].name not in previous.stuck}
     for i in set(bad).difference(fresh):  # Only what the step added can show a new fault there.
         added = (tapped[tap] for tap in outline.running.get(i, ()) if tap in tapped)
@@ -73,15 +73,12 @@ def sign_in(job: Job, outputs: Sequence[Tensor], tapped: Tapped | None = None) -
 
 
 def _sign(job: Job, bad: Mapping[int, Tensor], tapped: Tapped, nan_in_batch: bool) -> Sign | None:
-    if (symptom := symptoms.of_results(job.executable, bad, tapped, nan_in_batch)) is None:
+    alarms = symptoms.alarms_in(job.executable, tapped)
+    if (symptom := symptoms.of_results(job.executable, bad, alarms, nan_in_batch)) is None:
         return None
     kinds = {i: _kinds(tensor) for i, tensor in sorted(bad.items())}
-    strays, met_nan = (
-        symptoms.bad_indices(job.executable, tapped),
-        symptoms.decisions_on_nan(tapped),
-    )
     no_weight = nan_in_batch and missing.has_no_weight(job)
-    return Sign(symptom, (tuple(kinds.items()), strays, met_nan, dirty_inputs(job), no_weight))
+    return Sign(symptom, (tuple(kinds.items()), alarms, dirty_inputs(job), no_weight))
 
 
 def _kinds(tensor: Tensor) -> tuple[bool, bool, bool]:
@@ -92,11 +89,20 @@ def _kinds(tensor: Tensor) -> tuple[bool, bool, bool]:
 
 def input_kinds(job: Job) -> tuple[tuple[bool, bool, bool], ...]:
     """For each float tensor of the batch, whether it holds NaN, +inf and -inf."""
-    tensors = batch.tensors_in([leaf.value for leaf in batch.leaves(job.batch().parts)])
-    return tuple(_kinds(tensor) for tensor in tensors if tensor.dtype.is_floating)
+    return tuple(map(_kinds, _float_inputs(job)))
 
 
 def dirty_inputs(job: Job) -> tuple[bool, ...]:
     """Tells a bad input from another fault with the same symptom, at little cost."""
-    tensors = batch.tensors_in([leaf.value for leaf in batch.leaves(job.batch().parts)])
-    return tuple(tensor.dtype.is_floating and not is_finite(tensor) for tensor in tensors)
+    return tuple(not is_finite(tensor) for tensor in _float_inputs(job))
+
+
+def peak(job: Job) -> float:
+    """The size of the largest float in the batch. A NaN counts as infinite."""
+    arrays = (as_real(tf_private.view(tensor)) for tensor in _float_inputs(job))
+    ends = [float(end) for a in arrays for end in (a.max(initial=0), -a.min(initial=0))]
+    return math.inf if any(map(math.isnan, ends)) else max(ends, default=0.0)
+
+
+def _float_inputs(job: Job) -> list[Tensor]:
+    return [tensor for tensor in missing.tensors_of(job, {}) if tensor.dtype.is_floating]
