@@ -11,6 +11,7 @@ import statistics
 import tempfile
 import threading
 import time
+from functools import partial
 
 import keras
 import tensorflow as tf
@@ -112,13 +113,21 @@ def fit_row(name, options, settings=SIDES, rounds=ROUNDS):
     return [f"{statistics.median(plain) / steps * 1e3:.2f}", *cells]
 
 
-def whole_calls(call, steps, rounds):
+def rewinding(model):
+    """Gives a function that puts the model back as it is now, so that all fits learn alike."""
+    state = [(v, v.numpy()) for v in (*model.variables, *model.optimizer.variables)]
+    return lambda: [variable.assign(value) for variable, value in state]
+
+
+def whole_calls(model, call, steps, rounds):
     """Times a call plainly, as a control, and under `capture` with all that this adds.
 
     The last cell leaves out the block's end, where a healthy step is replayed for warnings.
     """
-    seconds, checked = [[], [], []], []
+    model.optimizer.build(model.trainable_weights)
+    seconds, checked, rewind = [[], [], []], [], rewinding(model)
     for side in in_turns([0, 1, 2], rounds + 1):
+        rewind()
         began = time.perf_counter()
         with CAPTURES[side]() as run:
             call()
@@ -134,9 +143,8 @@ def whole_calls(call, steps, rounds):
 def predict_row(name, options):
     x, batch = zoo.data_for(name, rounds=4)[0], zoo.MODELS[name][1]
     model = zoo.compiled(name, **options)
-    return whole_calls(lambda: model.predict(x, batch, verbose=0), len(x) // batch, WHOLE_ROUNDS)[
-        :3
-    ]
+    predict = partial(model.predict, x, batch, verbose=0)
+    return whole_calls(model, predict, len(x) // batch, WHOLE_ROUNDS)[:3]
 
 
 def variants():
@@ -172,7 +180,9 @@ def short_epochs(epochs=9, rounds=9):
     for jit in (False, True):
         model, seconds = zoo.compiled("transformer", jit_compile=jit), [[], [], []]
         model.fit(*data, batch, verbose=0, callbacks=[tfinspect.Callback()])
+        rewind = rewinding(model)
         for side in in_turns([0, 1, 2], rounds):
+            rewind()
             watching = [tfinspect.Callback()] if side == 2 else []
             model.fit(*data, batch, epochs, verbose=0, callbacks=[*watching, clock])
             seconds[side].append(ends[-1] - ends[-epochs])
@@ -198,7 +208,7 @@ def grouped(rounds=WHOLE_ROUNDS):
     print(f"Steps | {WHOLE_COLUMNS}")
     (x, y), batch = zoo.data_for("tiny", rounds=25), zoo.MODELS["tiny"][1]
     model, steps = zoo.compiled("tiny", steps_per_execution=30), len(x) // batch
-    row = whole_calls(lambda: model.fit(x, y, batch, verbose=0), steps, rounds)
+    row = whole_calls(model, lambda: model.fit(x, y, batch, verbose=0), steps, rounds)
     print(" | ".join([str(steps), *row]))
 
 
@@ -248,5 +258,6 @@ def short_loop(rounds=11):
     print(f"Model | Steps | {WHOLE_COLUMNS}")
     for name, (_, batch, _) in zoo.MODELS.items():
         batches = batches_of(zoo.data_for(name, rounds=4), batch)
-        row = whole_calls(custom_epoch(zoo.compiled(name), batches), len(batches), rounds)
+        model = zoo.compiled(name)
+        row = whole_calls(model, custom_epoch(model, batches), len(batches), rounds)
         print(" | ".join([name, str(len(batches)), *row]), flush=True)

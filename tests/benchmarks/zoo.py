@@ -51,5 +51,9 @@ def data_for(name, rounds=1):
     shape = (batch * steps * rounds, *like.shape[1:])
     x = RNG.integers(20_000, size=shape) if "int" in like.dtype else RNG.random(shape)
     # A fit on labels that it cannot learn is not healthy, and gets experiments on why.
-    y = x.reshape(len(x), -1)[:, :10].argmax(axis=1)
+    y, flat = RNG.integers(10, size=len(x)), x.reshape(len(x), -1)
+    if "int" in like.dtype:
+        flat[:, 0] = y
+    else:
+        flat += np.arange(flat.shape[1]) % 10 == y[:, None]
     return x.astype(like.dtype), y.astype("int32")

@@ -198,8 +198,3 @@ def size_of(tensor: Tensor) -> int:
     if tensor.dtype == tf.string:
         return int(tf_private.view(tf.raw_ops.StringLength(input=tensor)).sum(dtype=np.int64))
     return int(tf_private.count_of(tensor) * tensor.dtype.size)
-
-
-def unwrapped(spec: tf.OptionalSpec, scalar: Tensor) -> Any:
-    """The batch in an optional that was stored as its one tensor."""
-    return tf.nest.pack_sequence_as(spec, [scalar], expand_composites=True).get_value()

@@ -372,5 +372,13 @@ def flatten_with_paths(nested: Any, **options: bool) -> list[tuple[tuple[Any, ..
     return list(nest.flatten_with_tuple_paths(nested, **options))
 
 
+def optional_value(spec: Any, optional: Tensor) -> Any:
+    """What an eager optional holds, without the scopes that make `get_value` slow."""
+    types = [dtype.as_datatype_enum for dtype in structure.get_flat_tensor_types(spec)]
+    attrs = "output_types", types, "output_shapes", structure.get_flat_tensor_shapes(spec)
+    flat = run_op("OptionalGetValue", len(types), [optional], attrs)
+    return structure.from_compatible_tensor_list(spec, flat)
+
+
 def to_flat(spec: Any, value: Any) -> list[Tensor]:
     return list(structure.to_tensor_list(spec, value))

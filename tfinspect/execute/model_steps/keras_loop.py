@@ -56,9 +56,15 @@ class KerasLoop:
         if not taken.rows:
             return ()
         like = self._like = self._like or self._job(taken.batch(0))
+        executable, known, size, concrete = (
+            like.executable,
+            like.variables,
+            like.size,
+            like.concrete,
+        )
         return [
-            like._replace(rows=rows, batch=_Packed(self._job, taken, position), may_hold_nan=nan)
-            for position, (rows, nan) in enumerate(zip(taken.rows, taken.hold_nan, strict=True))
+            Job(executable, known, rows, size, _Packed(self._job, taken, at), concrete, nan)
+            for at, (rows, nan) in enumerate(zip(taken.rows, taken.hold_nan, strict=True))
         ]
 
     def _requeued(self, batches: Sequence[Any]) -> Execution:

@@ -8,7 +8,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfinspect.execute import batch
 from tfinspect.private.tf_private import Tensor
 
 
@@ -46,7 +45,8 @@ def _next_of(optional: Any, held: Tensor, cursor: Tensor) -> Any:
         position = tf.raw_ops.ReadVariableOp(resource=cursor, dtype=tf.int32)
         tf.raw_ops.AssignVariableOp(resource=cursor, value=position + 1)
         batches = tf.raw_ops.ReadVariableOp(resource=held, dtype=tf.variant)
-        return batch.unwrapped(optional, tf.gather(batches, position))
+        flat = [tf.gather(batches, position)]
+        return tf.nest.pack_sequence_as(optional, flat, expand_composites=True).get_value()
 
     return next_batch
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfinspect.execute import batch
 from tfinspect.graph import tracing
 from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Concrete, Tensor
@@ -22,7 +21,7 @@ class Taken(NamedTuple):
     """A tensor list of optionals."""
     rows: list[int]
     hold_nan: list[bool]
-    optional: tf.OptionalSpec
+    spec: Any
 
     def batch(self, position: int) -> Any:
         with tf.device("CPU"):
@@ -32,7 +31,7 @@ class Taken(NamedTuple):
                 element_shape=-1,
                 element_dtype=tf.variant,
             )
-        return batch.unwrapped(self.optional, wrapped)
+            return tf_private.optional_value(self.spec, wrapped)
 
 
 class Tee:
@@ -41,7 +40,7 @@ class Tee:
     def __init__(self, many_steps: Any, of_keras: Concrete, spec: Any) -> None:
         """`of_keras` is Keras's own trace of `many_steps`."""
         self._loop = tf_private.kept_with(of_keras, lambda: _traced(many_steps, of_keras))
-        self._optional = tf.OptionalSpec(spec)
+        self._spec = spec
         with tf.device("CPU"):
             self._batches, self._rows = kernels.empty_variable(tf.variant), kernels.empty_variable()
             self._no_rows = tf.zeros([0], tf.int32)
@@ -65,7 +64,7 @@ class Tee:
         notes = tf_private.view(kernels.read(self._rows, tf.int32.as_datatype_enum)).tolist()
         rows, hold_nan = notes[::2], list(map(bool, notes[1::2]))
         batches = kernels.read(self._batches, tf.variant.as_datatype_enum) if rows else None
-        return Taken(batches, rows, hold_nan, self._optional)
+        return Taken(batches, rows, hold_nan, self._spec)
 
 
 class _Keeping(NamedTuple):
