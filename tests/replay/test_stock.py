@@ -105,13 +105,16 @@ def construct(name):
     return cls(**keywords), (3, *shape) if "ConvLSTM" in name else shape
 
 
-class Around(keras.Model):
+class Around(keras.Layer):
     """Gives the layer a weight before it, so that its gradient is replayed too."""
 
     def __init__(self, layer):
-        super().__init__()
-        self.layer, self.head = layer, layers.Dense(1)
+        super().__init__(name=f"around_{layer.name}")
+        self.layer = layer
         self.gain = self.add_weight(shape=(), initializer="ones")
+
+    def build(self, shape):
+        """Without this, Keras would trace the layer once more only to build it."""
 
     def call(self, x):
         name, x = type(self.layer).__name__, x * self.gain
@@ -123,7 +126,25 @@ class Around(keras.Model):
             y = self.layer(x, x)
         else:
             y = self.layer([x, x * x] if name in TAKE_TWO else x)
-        return self.head(tf.reshape(tf.cast(y, "float32"), (ROWS, -1))) * self.gain
+        return tf.reshape(tf.cast(y, "float32"), (ROWS, -1)) * self.gain
+
+
+class SideBySide(keras.Model):
+    """Several layers under one head, since a step takes longer to trace than most layers do.
+
+    Each has its own input, weight and rows of the head's kernel, so a wrong value still shows.
+    """
+
+    def __init__(self, members):
+        super().__init__()
+        self.members, self.head = [Around(layer) for layer in members], layers.Dense(1)
+
+    def build(self, shapes):
+        """As in `Around`."""
+
+    def call(self, xs):
+        outputs = [member(x) for member, x in zip(self.members, xs, strict=True)]
+        return self.head(tf.concat(outputs, 1))
 
 
 def assert_replay_is_real(model, x, y):
@@ -155,15 +176,21 @@ def assert_replay_is_real(model, x, y):
         del last_seen[equal[0]]
 
 
-@pytest.mark.parametrize("name", [n for n in stock(layers, keras.Layer) if n not in LEFT_OUT])
-def test_layer(name):
-    layer, shape = construct(name)
-    if name == "Normalization":  # Keras cannot build it from given statistics inside a trace.
-        layer.build((None, *shape))
-    model = Around(layer)
+LAYERS = [name for name in stock(layers, keras.Layer) if name not in LEFT_OUT]
+
+
+@pytest.mark.parametrize(
+    "names", [LAYERS[at : at + 6] for at in range(0, len(LAYERS), 6)], ids="-".join
+)
+def test_layers(names):
+    members, shapes = zip(*map(construct, names), strict=True)
+    if "Normalization" in names:  # Keras cannot build it from given statistics inside a trace.
+        members[names.index("Normalization")].build((None, *FLAT))
+    model = SideBySide(members)
     model.compile("sgd", "mse", jit_compile=False)
-    x = np.random.default_rng(0).uniform(0.1, 0.9, (ROWS, *shape)).astype("float32")
-    assert_replay_is_real(model, x, np.ones((ROWS, 1), "float32"))
+    rng = np.random.default_rng(0)
+    xs = [rng.uniform(0.1, 0.9, (ROWS, *shape)).astype("float32") for shape in shapes]
+    assert_replay_is_real(model, xs, np.ones((ROWS, 1), "float32"))
 
 
 def test_strings():
