@@ -8,10 +8,6 @@ import sys
 import zipfile
 from pathlib import Path
 
-import pytest
-
-pytestmark = pytest.mark.xdist_group("packaging")
-
 ROOT = Path(__file__).parent.parent
 UV = os.environ.get("UV", "uv")
 SOURCES = [
@@ -36,7 +32,14 @@ def test_a_wheel_holds_a_fresh_front_end_and_installs_the_extension(tmp_path):
     for stale in ("widget.js", "left_over.js"):
         (source / "tfinspect/inspector/static" / stale).write_text("stale")
 
-    subprocess.run([UV, "build", "--quiet", "--wheel", source, "-o", tmp_path], check=True)
+    # Unpacking the npm packages again takes most of a minute. So it links to those at hand.
+    (source / "node_modules").mkdir()
+    for package in (ROOT / "node_modules").iterdir():
+        if package.name != ".package-lock.json":  # npm writes that one.
+            (source / "node_modules" / package.name).symlink_to(package)
+    environment = os.environ | {"npm_config_package_lock_only": "true"}
+    build = ["build", "--quiet", "--wheel", source, "-o", tmp_path]
+    subprocess.run([UV, *build], env=environment, check=True)
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         static = {Path(name).name for name in archive.namelist() if "/inspector/static/" in name}
