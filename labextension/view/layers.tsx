@@ -20,6 +20,8 @@ const STATISTICS = {
   update_ratio: "Update ratio",
 };
 const MARGIN = { t: 7, r: 12, b: 18 };
+// Plotly would measure each label to see whether it overflows, which takes half of a redraw.
+const TICKS = { ticks: "", ticklabelstandoff: 3, ticklabeloverflow: "allow" } as const;
 // Translucent, so that what is usual fades into the theme's own background.
 const LOW = "rgb(230, 130, 10)";
 const USUAL = "rgba(140, 150, 160, 0.22)";
@@ -246,9 +248,8 @@ function stepAxis(spans: Span[], room: number) {
     range: [-0.5, spans.length - 0.5],
     tickvals,
     ticktext: tickvals.map((n) => `${n ? "" : "step "}${spans[n]?.[0]}`),
-    ticks: "",
     tickangle: 0,
-    ticklabelstandoff: 3,
+    ...TICKS,
   });
 }
 
@@ -299,8 +300,7 @@ function drawGrid(grid: LayerGrid, rowHeight: number, left: number, width: numbe
         range: [names.length - 0.5, -0.5],
         tickvals,
         ticktext: tickvals.map((n) => plain(shorten(names[n] ?? "", Math.floor(left / 6.2)))),
-        ticks: "",
-        ticklabelstandoff: 3,
+        ...TICKS,
       }),
     },
   };
@@ -339,8 +339,7 @@ function drawHistory(history: LayerHistory | undefined, left: number, width: num
         range: [-0.5, fractions.length - 0.5],
         tickvals: marked.map((edge) => edge - 0.5),
         ticktext: marked.map((edge) => edges[edge] ?? ""),
-        ticks: "",
-        ticklabelstandoff: 3,
+        ...TICKS,
       }),
     },
   };

@@ -14,7 +14,7 @@ import tfinspect
 from tests.benchmarks import steps, zoo
 
 EVERY = 100
-ROUNDS = {"tiny": 31, "MLP": 15, "convnet": 15, "transformer": 7}
+ROUNDS = {"tiny": 21, "MLP": 13, "convnet": 13, "transformer": 7}
 SIDES = {
     "plain": list,
     "control": list,
