@@ -3,10 +3,6 @@
 import copy
 import inspect
 import itertools
-import math
-import sys
-import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,24 +13,15 @@ import ml_dtypes
 import numpy as np
 import tensorflow as tf
 
-from tfinspect import guard, stack
-from tfinspect.comparing.reference import arrays_in, difference, non_finite_in, sample_of
-from tfinspect.comparing.side import (
-    TENSOR,
-    Arguments,
-    LayerCall,
-    Side,
-    Values,
-    is_draw,
-    listening,
-    tensors_in,
-)
-from tfinspect.graph import sites
+from tfinspect import guard
+from tfinspect.comparing.ops import first_apart, first_non_finite_op, ops_of
+from tfinspect.comparing.reference import arrays_in, difference, non_finite_in
+from tfinspect.comparing.side import TENSOR, Arguments, LayerCall, Side, Values
 from tfinspect.graph.own_random import own_random_streams
-from tfinspect.private import keras_private, tf_private
-from tfinspect.record import Array, Check, Site, is_numeric
+from tfinspect.private import keras_private
+from tfinspect.record import Array, Check
 from tfinspect.record.comparison import Culprit
-from tfinspect.record.ops import facts_of, spoken
+from tfinspect.record.ops import spoken
 from tfinspect.record.printing import number
 
 _TRIED_MOST = 8
@@ -362,55 +349,7 @@ def _statistics(culprit: Culprit, suspect: Suspect) -> Culprit | None:
     )
 
 
-# Ops.
-
-
-class _Ran(NamedTuple):
-    """An op that ran in a layer, on something that comes from the layer's input."""
-
-    op_type: str
-    site: Site | None
-    sources: tuple[int, ...]
-    """The positions of the ops that gave its operands."""
-    shape: tuple[int, ...]
-    sample: Array
-    is_finite: bool
-
-
-def _ops_of(side: Side, layer: Any, arguments: Arguments) -> tuple[list[_Ran], bool]:
-    """The ops on the way from a layer's input, and whether random numbers reach its output."""
-    ran: list[_Ran] = []
-    noisy: dict[int, Any] = {}
-    makers = {id(tensor): (weakref.ref(tensor), -1) for tensor in tensors_in(arguments)}
-    outermost = sys._getframe()
-
-    def on_op(op_type: str, inputs: Any, outputs: Any) -> None:
-        if is_draw(op_type) or any(id(tensor) in noisy for tensor in tf.nest.flatten(inputs)):
-            noisy.update((id(output), output) for output in outputs or ())
-        known = ((tensor, makers.get(id(tensor))) for tensor in tf.nest.flatten(inputs))
-        sources = tuple(maker[1] for tensor, maker in known if maker and maker[0]() is tensor)
-        if not sources or facts_of(op_type).shape_only:
-            return
-        frames = itertools.takewhile(lambda f: f is not outermost, stack.frames(sys._getframe()))
-        lines = ((frame.f_code.co_filename, frame.f_lineno) for frame in frames)
-        site = next((sites.site_at(*line) for line in lines if sites.is_users(line[0])), None)
-        for slot, output in enumerate(outputs or ()):
-            is_raw = slot and facts_of(op_type).unwritten
-            if tf.is_symbolic_tensor(output) or is_raw or not output.dtype.is_numpy_compatible:
-                continue
-            if is_numeric(array := tf_private.view(output)):
-                makers[id(output)] = weakref.ref(output), len(ran)
-                is_finite = not non_finite_in([array])
-                ran.append(_Ran(op_type, site, sources, array.shape, sample_of(array), is_finite))
-
-    with listening(on_op):
-        output = side.call(layer, arguments)
-    return ran, any(id(tensor) in noisy for tensor in tensors_in(output))
-
-
-def first_non_finite_op(side: Side, layer: Any, arguments: Arguments) -> _Ran | None:
-    ran = guard.optional(lambda: _ops_of(side, layer, arguments)[0], list[_Ran]())
-    return next((op for op in ran if not op.is_finite), None)
+# Dtypes and ops.
 
 
 def _precision(culprit: Culprit, suspect: Suspect) -> Culprit:
@@ -435,32 +374,17 @@ def _precision(culprit: Culprit, suspect: Suspect) -> Culprit:
 
 def _code(culprit: Culprit, suspect: Suspect) -> Culprit:
     """Name our first op whose values the other layer never has, and that the output comes from."""
-    ours, draws = _ops_of(suspect.side, suspect.layer, suspect.arguments)
+    ours, draws = ops_of(suspect.side, suspect.layer, suspect.arguments)
     if draws:
         why = "it draws random numbers in inference mode too, so no two runs of it agree."
         return replace(culprit, why=why)
     try:
-        theirs, _ = _ops_of(suspect.other_side, suspect.other, suspect.arguments)
+        theirs, _ = ops_of(suspect.other_side, suspect.other, suspect.arguments)
     except Exception:
         guard.logger.info("The other layer does not take our layer's arguments.", exc_info=True)
         theirs = []
-    given = [(array.shape, sample_of(array)) for array in arrays_in(suspect.arguments)]
-
-    def first_apart(ops: Sequence[_Ran], others: Sequence[_Ran]) -> _Ran | None:
-        known = defaultdict(list)
-        for shape, sample in (*given, *((op.shape, op.sample) for op in others)):
-            known[math.prod(shape)].append(sample)
-        apart, pending = set(), [len(ops) - 1]
-        while pending:
-            if (at := pending.pop()) >= 0 and at not in apart:
-                op, tight = ops[at], suspect.rounding / 4
-                if all(difference([op.sample], [s]) > tight for s in known[math.prod(op.shape)]):
-                    apart.add(at)
-                    pending += op.sources
-        computing = (ops[at] for at in sorted(apart) if not _only_moves(ops[at].op_type))
-        return next(computing, ops[min(apart)] if apart else None)
-
-    own, other = first_apart(ours, theirs), first_apart(theirs, ours)
+    own = first_apart(ours, theirs, suspect.arguments, suspect.rounding)
+    other = first_apart(theirs, ours, suspect.arguments, suspect.rounding)
     why = "no variable and no setting explains it, and the two compute other things."
     if own and theirs:
         why += f" {spoken(own.op_type)} is the first op here whose values the other side never has."
@@ -473,7 +397,3 @@ def _code(culprit: Culprit, suspect: Suspect) -> Culprit:
     if op is None or not theirs or not (own or other):
         return replace(culprit, cause="code", why=why)
     return replace(culprit, cause="code", why=why, op_type=op.op_type, site=op.site)
-
-
-def _only_moves(op_type: str) -> bool:
-    return facts_of(op_type).same_values or op_type == "Cast"

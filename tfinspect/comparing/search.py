@@ -12,8 +12,9 @@ import tensorflow as tf
 
 from tfinspect import guard
 from tfinspect.comparing import links
-from tfinspect.comparing.cause import Suspect, first_non_finite_op, listed, with_cause
+from tfinspect.comparing.cause import Suspect, listed, with_cause
 from tfinspect.comparing.links import Link
+from tfinspect.comparing.ops import first_non_finite_op
 from tfinspect.comparing.reference import Reference, are_alike, arrays_in, difference, non_finite_in
 from tfinspect.comparing.side import Arguments, LayerCall, Side, tensors_in
 from tfinspect.experiment.measure import summarise_output
@@ -215,9 +216,8 @@ class LayerSearch:
         outcome = f"With the other side's output there, the results {_apart(left, cured)}."
         if not cured and (later := suspects[end:]):
             outcome += f" Further on, {_names([self.calls[key] for key in later])} differed too."
-        check = Check("cause", "with the other side's output of that layer", cured, cured)
         message = " ".join(filter(None, (culprit.message, outcome, self._origin_of_non_finite())))
-        return replace(culprit, message=message, checks=(check, *culprit.checks))
+        return replace(culprit, message=message, checks=(_mending(cured), *culprit.checks))
 
     def _magnifier(self) -> Culprit | None:
         """No layer's own difference matters, so rounding errors have grown on their way."""
@@ -238,7 +238,7 @@ class LayerSearch:
             f"results {_apart(left, cured)}. {self._origin_of_non_finite()}".strip(),
             "precision" if self.other else None,
             f"its output depends on digits of its input that {self.tolerance.dtype} does not keep.",
-            checks=(Check("cause", "with the other side's output of that layer", cured, cured),),
+            checks=(_mending(cured),),
         )
 
     def _examined(self, link: Link, mended: Sequence[str]) -> Culprit:
@@ -363,6 +363,10 @@ class LayerSearch:
             where += f" ({op.site}:  {op.site.text})" if op.site else ""
         who = "the other side" if is_theirs else f'"{self.side.model.name}"'
         return f"Only {who} has a NaN or an infinity, from {where} on."
+
+
+def _mending(cured: bool) -> Check:
+    return Check("cause", "with the other side's output of that layer", cured, cured)
 
 
 def _run_or_refuse(run: Callable[[], Any], side: Side) -> Any:
