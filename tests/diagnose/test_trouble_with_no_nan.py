@@ -9,6 +9,7 @@ from keras import layers, ops, optimizers
 
 import tfinspect
 from tfinspect import __main__ as command_line
+from tfinspect.learning import stalled
 from tfinspect.magic.arguments import parse
 from tfinspect.monitor.spikes import RecentLosses
 
@@ -74,10 +75,22 @@ def test_the_layer_that_keeps_a_model_from_learning(cause, settings):
     assert run.findings[-1] == finding
 
 
-def test_a_penalty_that_leaves_a_trace_of_the_signal():
-    hidden = layers.Dense(32, name="hidden", kernel_regularizer=keras.regularizers.L1(5.0))
-    run = fit(net(hidden, head(), optimizer=optimizers.Adam(0.02)), epochs=10)
-    assert found(run, "not_learning").cause == "penalty"
+@pytest.mark.parametrize(("bias", "causes"), [(0, ["weight"]), (-50, [])])
+def test_where_the_model_may_have_learnt_a_little_only_a_cure_counts(bias, causes, monkeypatch):
+    monkeypatch.setattr(stalled, "_is_no_better", lambda pairing: False)
+    starts = keras.initializers.Constant(bias)
+    hidden = layers.Dense(8, "relu", kernel_initializer="zeros", bias_initializer=starts)
+    run = fit(net(hidden, head()), epochs=6)
+    assert [each.cause for each in run.findings if each.kind == "not_learning"] == causes
+
+
+@pytest.mark.parametrize(("rate", "kinds"), [(1e-5, ["low_learning_rate"]), (1.2e-4, [])])
+def test_a_loss_that_creeps_down_is_no_finding_unless_the_rate_is_far_too_low(rate, kinds):
+    model = net(head(kernel_initializer="zeros"), optimizer=optimizers.SGD(rate))
+    x, y = np.tile(X[:64], (120, 1)), np.tile(Y[:64] + 1.5, (120, 1))
+    run = fit(model, x / 2, y, batch_size=64)
+    assert stalled.is_level(run.calls[0].losses)
+    assert [each.kind for each in run.findings] == kinds
 
 
 @pytest.mark.parametrize(("factor", "words"), [(1e-5, "scale the inputs up"), (0, "x is 0 in")])

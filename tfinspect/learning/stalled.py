@@ -24,7 +24,7 @@ from tfinspect.learning.lab import (
     with_rate,
 )
 from tfinspect.monitor.window import Ran
-from tfinspect.record import Check, Concern, Dump, Step
+from tfinspect.record import Array, Check, Concern, Dump, Step
 from tfinspect.record.ops import facts_of
 
 FEWEST_STEPS = 100
@@ -53,12 +53,27 @@ def is_level(losses: Sequence[float]) -> bool:
     """The cheap sign: the last quarter's loss is no lower than that of the quarter before."""
     if len(losses) < FEWEST_STEPS:
         return False
-    quarter = len(losses) // 4
-    before, last = np.array(losses[-2 * quarter :], np.float64).reshape(2, quarter)
+    *_, before, last = _quarters(losses)
     if not (np.isfinite(before).all() and np.isfinite(last).all() and last.mean() > 0):
         return False
-    noise = 2 * math.sqrt((before.var() + last.var()) / quarter)
-    return bool(before.mean() - last.mean() < max(LEVEL * before.mean(), noise))
+    return bool(before.mean() - last.mean() < max(LEVEL * before.mean(), _noise(before, last)))
+
+
+def _creeps_down(losses: Sequence[float]) -> bool:
+    """Whether a loss that counts as level has yet fallen from each quarter to the next."""
+    quarters = _quarters(losses)
+    means = quarters.mean(axis=1)
+    is_steady = (np.diff(means) < 0).all()
+    return bool(is_steady and means[1] - means[3] > _noise(quarters[1], quarters[3]))
+
+
+def _quarters(losses: Sequence[float]) -> Array:
+    return np.array(losses[len(losses) % 4 :], np.float64).reshape(4, -1)
+
+
+def _noise(one: Array, other: Array) -> float:
+    """Two standard errors of the difference between two quarters' means."""
+    return 2 * math.sqrt((one.var() + other.var()) / len(one))
 
 
 def not_learning(lab: Lab) -> Concern | None:
@@ -329,7 +344,7 @@ class _Search:
         first, paths = self._lab.first_state(), rate_paths(self._batches[0], self._lab.variables)
         if len(paths) != 1 or (rate := float(numbers(first[paths[0]]))) < 0.01:
             return None
-        lower = min(rate / 10, 0.01 if self._lab.call.optimizer == "SGD" else 0.001)
+        lower = min(rate / 10, self._usual_rate)
         gain = self._gain_after(f"at a rate of {lower:g}", with_rate(lower, paths, first))
         if not gain:
             return None
@@ -338,7 +353,30 @@ class _Search:
             f"{_TRIAL_STEPS} such steps, {gain}."
         )
 
-    def _unknown(self) -> Concern:
+    def _far_too_low_rate(self) -> Concern | None:
+        """A rate of at most a hundredth of the usual one, if a new start at that one learns."""
+        lab, paths = self._lab, rate_paths(self._batches[0], self._lab.variables)
+        states, usual = (lab.first_state(), lab.latest_state()), self._usual_rate
+        rate = max((float(numbers(state[path])) for state in states for path in paths), default=0)
+        if len(paths) != 1 or rate > 0.0101 * usual:
+            return None
+        gain = self._gain_after(f"at a rate of {usual:g}", with_rate(usual, paths, states[0]))
+        if not gain:
+            return None
+        return replace(
+            self._seen,
+            kind="low_learning_rate",
+            headline="Learning rate too low",
+            phase="update",
+            why=f"at a rate of {rate:.3g}, the weights hardly move.",
+            fix=f"use a rate of {usual:g}. In {_TRIAL_STEPS} such steps, {gain}.",
+        )
+
+    @property
+    def _usual_rate(self) -> float:
+        return 0.01 if self._lab.call.optimizer == "SGD" else 0.001
+
+    def _unknown(self) -> Concern | None:
         lab = self._lab
         if advice := self._larger_inputs():
             return replace(self._seen, why="the inputs are too small to count.", fix=advice)
@@ -353,6 +391,10 @@ class _Search:
         learns = bool(pairing and pairing.gain > 3 * LEARNT_GAIN)
         if state:
             self._checks.append(Check("cause", f"in {steps} steps on one batch", cured=learns))
+        if not learns and (low := self._far_too_low_rate()):
+            return low
+        if not learns and _creeps_down(lab.call.losses):
+            return None  # It is slow, as at the start of many a sound run.
         if pairing and learns:
             why += (
                 f" The model can learn one batch by heart: in {steps} steps on it, the loss falls "
