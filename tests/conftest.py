@@ -11,7 +11,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 
 def pytest_configure(config):
-    if config.getoption("numprocesses"):
+    if config.getoption("numprocesses", None):
         return  # This process only hands out the tests.
     gc.disable()  # Collections take a fifth of the import's time, and find next to nothing.
     import tensorflow as tf

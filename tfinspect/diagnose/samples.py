@@ -102,14 +102,19 @@ def with_sources(finding: Finding) -> Finding:
     return replace(finding, cause=None, why=why, fix=fix)
 
 
+def in_order(errors: Iterable[Finding]) -> list[tuple[BadSample, Finding]]:
+    """Each bad sample with its error, by the sample's number."""
+    found = ((one, error) for error in errors for one in _bad_samples(error))
+    return sorted(found, key=lambda pair: pair[0].sample or 0)
+
+
 def to_frame(errors: Iterable[Finding]) -> pd.DataFrame:
     try:
         import pandas as pd
     except ImportError as error:
         raise ImportError("bad_samples() needs pandas: pip install pandas") from error
 
-    found = [(one, error) for error in errors for one in bad_samples(error)]
-    found.sort(key=lambda pair: pair[0].sample or 0)
+    found = in_order(errors)
     numbers = [one.sample for one, _ in found]
     return pd.DataFrame(
         {
@@ -126,7 +131,7 @@ def to_frame(errors: Iterable[Finding]) -> pd.DataFrame:
     )
 
 
-def bad_samples(error: Finding) -> tuple[BadSample, ...]:
+def _bad_samples(error: Finding) -> tuple[BadSample, ...]:
     """The samples of an error, each with its source, its columns and its value."""
     if error.bad_samples or not error.samples:
         return error.bad_samples

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from tfinspect import diagnose, history
-from tfinspect.diagnose.samples import bad_samples
+from tfinspect.diagnose.samples import in_order
 from tfinspect.inspector import kernel, text
 from tfinspect.inspector.text import Json, plural
 from tfinspect.inspector.verdict import describe, may_blame_samples, place
@@ -97,8 +97,7 @@ def is_scan(run: Run) -> bool:
 def _table(scan: Run, start: int | None) -> Json:
     """A scan's bad samples. It ran on the weights from before step `start`, or the model's own."""
     errors = scan.known_errors
-    found = [(one, error) for error in errors for one in bad_samples(error)]
-    found.sort(key=lambda pair: pair[0].sample or 0)
+    found = in_order(errors)
     places = {id(error): _place(error, scan) for error in errors}
     return {
         "summary": _summary(scan, start, len({(one.sample, one.source) for one, _ in found})),
