@@ -137,6 +137,8 @@ FOR_EXPERIMENTS = {
     "twin_of",
     "layers_with_own_policy",
     "new_loss",
+    "run_as_written",
+    "optional_value",
 }
 """A short, healthy fit does not reach these."""
 PRIVATE_NAMES = [
