@@ -241,3 +241,10 @@ def test_no_gradient_names_the_flat_op():
     stack = [head(), layers.Lambda(tf.sign, name="decide")]
     (warning,) = warnings(fit(stack, "mse", YES))
     assert (warning.op_type, warning.layer) == ("Sign", "decide")
+
+
+def test_one_unit_is_called_a_softmax_only_if_it_is_one():
+    for activation, title in (("softmax", "Softmax over"), ("sigmoid", "One unit for")):
+        (found,) = fit(head(1, activation), "categorical_crossentropy", YES).findings[:1]
+        assert (found.kind, found.layer) == ("output_mismatch", "head")
+        assert found.title.startswith(title)

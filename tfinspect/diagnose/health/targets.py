@@ -37,11 +37,15 @@ def unfit_activation(checkup: Checkup) -> Iterator[Finding]:
         logits = [c.output for c in compared if c.loss in ("categorical", "sparse")]
         heads = [*filter(_is_last_softmax, step.dumps), *logits]
         if single := next((head for head in heads if head.shape[-1:] == (1,)), None):
+            is_own = single.op_type == "Softmax"
             yield checkup.warning(
                 "output_mismatch",
-                "Softmax over one unit",
+                "Softmax over one unit" if is_own else "One unit for a categorical loss",
                 source(single),
-                "A softmax over a single unit gives 1 for every sample, whatever the weights.",
+                "A softmax over a single unit gives 1 for every sample, whatever the weights."
+                if is_own
+                else "The loss makes each sample's outputs add up to 1, so a single unit counts "
+                "as 1 for every sample, whatever the weights.",
                 "use a sigmoid with binary_crossentropy, or one unit for each class.",
             )
         for comparison in compared:
