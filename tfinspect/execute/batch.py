@@ -112,6 +112,8 @@ def as_tensors(nest: Any, spec: Any = None) -> Any:
 
     `spec` is this argument's part of an input signature, whose dtypes the arrays then get.
     """
+    if isinstance(nest, tf.Tensor):
+        return nest
     if tf.nest.is_nested(nest) and not isinstance(spec, tf.TensorSpec):
         values = tf.nest.flatten(nest)
         specs = [None] * len(values) if spec is None else tf.nest.flatten(spec)
