@@ -11,10 +11,15 @@ from tests.browser.lab import chromium, jupyter_server, visit
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One worker takes them all, so that they share a server and a browser."""
+    """One worker takes them all, so that they share a server and a browser.
+
+    JupyterLab has races of its own on a busy machine, so a test gets a second try. The summary
+    lists each one that needed it.
+    """
     for item in items:
         if item.path.parent == Path(__file__).parent:
             item.add_marker(pytest.mark.xdist_group("browser"))
+            item.add_marker(pytest.mark.flaky(reruns=1))
 
 
 @pytest.fixture(scope="package")

@@ -237,9 +237,12 @@ class Lab:
         )
 
     def reload(self, name):
+        """Other tabs are closed, since the layout that comes back may be an older one."""
         self.save()
         self.page.reload()
-        self.wait_for_notebook(name)
+        self.page.wait_for_function("!!window.jupyterapp")
+        self.page.evaluate("async () => { await jupyterapp.restored; }")
+        self.close_all_but(name)
 
     def delete_cells_after(self, count):
         self.page.evaluate(
