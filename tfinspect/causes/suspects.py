@@ -130,8 +130,11 @@ def twins(dump: Dump) -> list[Dump]:
         return [dump]
     op_type = dump.op_type
     alike = {d.node_name: d for d in dump.step.dumps[::-1] if d.node.op_type == op_type}
-    others = (d for name, d in alike.items() if name != dump.node_name)
-    return [dump, *(other for other in others if looks(other) == looks(dump))]
+    others = [d for name, d in alike.items() if name != dump.node_name]
+    if not others:  # Finding the readers takes a pass over all the step's dumps.
+        return [dump]
+    own = looks(dump)
+    return [dump, *(other for other in others if looks(other) == own)]
 
 
 def unbounded_in_loop(case: Case) -> list[Dump]:

@@ -135,12 +135,15 @@ class Body:
                 freed[op].append(ref)
         return freed
 
+    def before_identities(self, ref: str) -> str:
+        """The tensor or argument that a chain of identities hands on as `ref`."""
+        while (op := self.makers.get(ref)) is not None and op.type == "Identity":
+            ref = op.inputs[0]
+        return ref
+
     def maker(self, ref: str) -> Op | None:
         """The op that computes a tensor, looking through identities."""
-        op = self.makers.get(ref)
-        while op is not None and op.type == "Identity":
-            op = self.makers.get(op.inputs[0])
-        return op
+        return self.makers.get(self.before_identities(ref))
 
     def constant(self, ref: str) -> Any:
         """The value of a tensor that is a constant, else `None`."""

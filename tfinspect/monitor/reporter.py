@@ -150,8 +150,9 @@ def _is_worth_a_look(kept: Kept, trained: Collection[str]) -> bool:
 
 def _is_quick_to_replay(kept: Kept) -> bool:
     places, began = kept.executable.program.places, kept.step.owner.began
-    ops = sum(1 if place.direct else _TURNS_PER_LOOP for place in places)
-    if in_loops := sum(not place.direct for place in places):
+    in_loops = sum(not place.direct for place in places)
+    ops = len(places) - in_loops + in_loops * _TURNS_PER_LOOP
+    if in_loops:
         # A loop mostly runs along an axis of the batch, and most of a long one at full speed.
         tensors = batch.tensors_in(kept.snapshot.batch)
         longest = max((length for tensor in tensors for length in tensor.shape[1:]), default=0)

@@ -5,7 +5,7 @@ or a clip does so with some kernels. The elements of that result are marked, and
 through later ops as the values do. A decision whose marks reach a result of the step is harm.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -25,6 +25,14 @@ def decides(op: Op) -> bool:
         source, target = (tf.as_dtype(op.attrs[name]) for name in ("SrcT", "DstT"))
         return bool(source.is_floating and target.is_integer)
     return op.facts.decision is not None
+
+
+def differs_under_xla(op: Op, inputs: Iterable[Value]) -> bool:
+    """Whether XLA's kernel may give another answer for these inputs than the plain one."""
+    if op.facts.xla_differs == "always":
+        return True
+    may_differ = bool(op.facts.xla_differs or decides(op))
+    return may_differ and any(value.summary and value.summary.non_finite for value in inputs)
 
 
 def marks(output: OpOutput, births: Sequence[Birth], phase: Phase) -> dict[Decision, Array]:

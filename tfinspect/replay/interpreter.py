@@ -232,10 +232,8 @@ class Interpreter:
                 if fault and facts.causes:
                     faults.append(fault)
                 raise
-        may_differ = facts.xla_differs or decisions.decides(op)
-        differs = may_differ and any(v.summary and v.summary.non_finite for v in inputs)
         # A GPU's plain kernels do not raise for a bad index, and give other results than XLA.
-        if facts.xla_differs != "always" and not differs and not fault:
+        if not (fault or decisions.differs_under_xla(op, inputs)):
             try:
                 return kernels.run(op, tensors)
             except tf.errors.OpError:

@@ -57,7 +57,7 @@ class Iteration:
     def loop(self) -> Loop:
         """Those of its ops and variables that can change from one iteration to the next."""
         ends = zip(self.body.arguments, self.body.returns, strict=True)
-        carried = {start: end for start, end in ends if self._before_identities(end) != start}
+        carried = {start: end for start, end in ends if self.body.before_identities(end) != start}
         changing, parts = set(carried), []
         tests = [
             replace(
@@ -85,11 +85,6 @@ class Iteration:
         if ref in self.test.arguments:
             return self.body.arguments[self.test.arguments.index(ref)]
         return _IN_TEST + ref
-
-    def _before_identities(self, ref: str) -> str:
-        while (op := self.body.makers.get(ref)) is not None and op.type == "Identity":
-            ref = op.inputs[0]
-        return ref
 
     def array(self, ref: str) -> Array:
         return tf_private.view(self.values[ref].tensor)

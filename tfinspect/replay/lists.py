@@ -113,7 +113,7 @@ def added(terms: Sequence[Items]) -> Items:
     total: dict[int, Value] = {}
     shared = set[int]()
     for term in sorted(terms, key=len, reverse=True):
-        shared.update(key for key in (term if total else ()) if key in total)
+        shared |= total.keys() & term.keys()
         total.update(term)
     return total | {key: _sum([term[key] for term in terms if key in term]) for key in shared}
 

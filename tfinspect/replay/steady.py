@@ -99,10 +99,7 @@ class Steady:
         return is_known and not is_nested and not any(lists.ANY in items for items in held)
 
     def _differs_under_xla(self, op: Op) -> bool:
-        summaries = (self._model.values[ref].summary for ref in op.inputs)
-        has_faults = any(summary and summary.non_finite for summary in summaries)
-        may_differ = op.facts.xla_differs or decisions.decides(op)
-        return op.facts.xla_differs == "always" or bool(may_differ and has_faults)
+        return decisions.differs_under_xla(op, (self._model.values[ref] for ref in op.inputs))
 
     def _has_regular_inputs(self) -> bool:
         """Whether each dump reads the same dumps as before, or those one iteration on."""
