@@ -76,7 +76,7 @@ class Values:
         return [self._dumps[index] for index in dump.input_indexes]
 
     def readers(self, dump: Dump) -> list[Dump]:
-        return [self._dumps[index] for index in self._trace.consumers.get(dump.index, ())]
+        return [self._dumps[index] for index in self._trace.consumers_of(dump.index)]
 
     def ancestors(self, dump: Dump) -> Iterator[Dump]:
         """The dump and all that it was computed from, the latest first."""

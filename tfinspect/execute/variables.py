@@ -78,7 +78,8 @@ class Variables(Mapping[str, Variable]):
 
     def read(self, paths: Iterable[str]) -> State:
         """The current values. TensorFlow makes the copy only when a variable is next written."""
-        return {path: kernels.read(self[path].handle, self[path].use.dtype) for path in paths}
+        known = self._by_path
+        return kernels.read_all({p: (known[p].handle, known[p].use.dtype) for p in paths})
 
     def write(self, state: State) -> None:
         _write([(self[path].handle, value) for path, value in state.items()])
@@ -112,7 +113,8 @@ class Weights:
         return len(self._alive()) == len(self._handles)
 
     def read(self) -> State:
-        return {p: kernels.read(handle, self._uses[p].dtype) for p, handle in self._alive().items()}
+        alive = self._alive()
+        return kernels.read_all({p: (handle, self._uses[p].dtype) for p, handle in alive.items()})
 
     def write(self, state: State) -> None:
         _write([(handle, state[path]) for path, handle in self._alive().items() if path in state])
@@ -145,7 +147,10 @@ class Weights:
 
 def differ(one: Tensor, other: Tensor) -> bool:
     """Whether two values of one variable differ in any bit."""
-    return tf_private.view(one).tobytes() != tf_private.view(other).tobytes()
+    first, second = tf_private.view(one), tf_private.view(other)
+    if first.dtype.hasobject or not first.size:
+        return not np.array_equal(first, second)
+    return not np.array_equal(first.ravel().view(np.uint8), second.ravel().view(np.uint8))
 
 
 def _write(pairs: list[tuple[Tensor, Tensor]]) -> None:

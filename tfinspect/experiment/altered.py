@@ -207,9 +207,9 @@ class _Skimming(_Altering):
         return value
 
     def _value(self, name: str, slot: int, frame: Frame | None, tensor: Tensor) -> Value:
-        if tensor.dtype == tf.resource:
+        if tensor.dtype is tf.resource:
             return Value(None)
-        if tensor.dtype == tf.variant:
+        if tensor.dtype is tf.variant:
             return Value(tensor)
         tensor = self._changed(name, slot, tensor)
         self._skim.look(name, slot, frame, tensor)

@@ -80,10 +80,10 @@ class Op:
     proto: NodeDef | None = None
     peers: tuple[str, ...] = ()
     """For an all-reduce, what each replica of this process puts in."""
+    facts: OpFacts = field(init=False)
 
-    @property
-    def facts(self) -> OpFacts:
-        return facts_of(self.type)
+    def __post_init__(self) -> None:
+        self.facts = facts_of(self.type)
 
     @property
     def functions(self) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tfinspect.graph.body import NO_LABEL, Body, Label, Layer, Op, parse
 from tfinspect.private import tf_private
@@ -142,8 +142,8 @@ class Program:
             names.insert(0, self.model)  # A custom step that calls the model's parts itself.
         return "/".join(names) if len(names) > 1 else None
 
-    def node(self, name: str, op_type: str, label: Label, loop: str | None = None) -> Node:
-        """What the record keeps about an op with this label."""
+    def node(self, name: str, op_type: str, label: Label, **more: Any) -> Node:
+        """What the record keeps about an op with this label. `more` has further fields of it."""
         return Node(
             name,
             op_type,
@@ -151,8 +151,8 @@ class Program:
             self._path(label),
             label.site,
             label.forward_op,
-            loop=loop,
             replica=label.replica if self.replicas > 1 else None,
+            **more,
         )
 
     def effect(self, op: Op, body: Body) -> Effect | None:

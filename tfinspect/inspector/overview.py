@@ -157,7 +157,7 @@ def _gradients_of(group: Item) -> list[Dump]:
         return []
     trace = dumps[0].step.trace
     inside = {dump.index for dump in dumps}
-    leaving = [d for d in dumps if not inside.issuperset(trace.consumers.get(d.index, ()))]
+    leaving = [d for d in dumps if not inside.issuperset(trace.consumers_of(d.index))]
     return leaving or dumps
 
 

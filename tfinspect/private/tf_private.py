@@ -126,6 +126,12 @@ def run_op(op_type: str, outputs: int, inputs: Sequence[Tensor], attrs: Sequence
     return execute.quick_execute(op_type, outputs, list(inputs), attrs, context.context()) or []
 
 
+def read_variables(handles: Sequence[Tensor], dtypes: Sequence[int]) -> list[Tensor]:
+    """The values of several variables of one device, by a single kernel."""
+    attrs = "N", len(handles), "dtypes", list(dtypes)
+    return run_op("_ReadVariablesOp", len(handles), handles, attrs)
+
+
 def view(tensor: Tensor) -> Array:
     """A tensor as a read-only array, with no copy if it is on the host."""
     value = tensor._numpy()

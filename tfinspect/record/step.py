@@ -5,7 +5,7 @@ Each of the three refers to the others, so they are defined together.
 
 from __future__ import annotations
 
-from collections import defaultdict
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -127,13 +127,18 @@ class Trace:
         """The harmful births, then the bad indices."""
         return [*(self.births[number] for number in self.harmful_births), *self.index_faults]
 
+    def consumers_of(self, index: int) -> list[int]:
+        """The indexes of the dumps whose ops read this one, in order of execution."""
+        edges, first = self._edges, index * len(self.dumps)
+        own = edges[bisect_left(edges, first) : bisect_left(edges, first + len(self.dumps))]
+        return [edge - first for edge in own]
+
     @cached_property
-    def consumers(self) -> dict[int, list[int]]:
-        readers = defaultdict(list)
-        for dump in self.dumps:
-            for index in dict.fromkeys(dump.input_indexes):
-                readers[index].append(dump.index)
-        return dict(readers)
+    def _edges(self) -> list[int]:
+        """Each reading of a dump as one number. A list for each dump would be so many objects that
+        Python's garbage collector took longer than making them."""
+        count = len(self.dumps)
+        return sorted({read * count + d.index for d in self.dumps for read in d.input_indexes})
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -207,7 +212,7 @@ class Dump:
     def consumers(self) -> tuple[Dump, ...]:
         """The dumps of the ops that read this one."""
         trace = self.step.trace
-        return tuple(trace.dumps[index] for index in trace.consumers.get(self.index, ()))
+        return tuple(trace.dumps[index] for index in trace.consumers_of(self.index))
 
     def get_tensor(self) -> Array:
         """The value as a read-only NumPy array, recomputed if it was not kept."""

@@ -124,13 +124,13 @@ def _on_device_for(inputs: Sequence[Tensor], op: Op | None = None) -> Any:
 
     Inputs on the host do not count: a batch lies there even when the step runs on a GPU.
     """
-    if any(tensor.dtype == tf.resource for tensor in inputs):
-        return contextlib.nullcontext()  # TensorFlow runs it where the resource is.
-    if op is not None and op.proto is not None and op.proto.device:
-        return tf.device(op.proto.device.rpartition("/")[2])
+    traced_for = op.proto.device if op is not None and op.proto is not None else ""
     placed = [tensor for tensor in inputs if not tensor.backing_device.endswith("CPU:0")]
-    if not placed:
+    # TensorFlow runs an op that takes a resource where the resource is.
+    if not (traced_for or placed) or any(tensor.dtype is tf.resource for tensor in inputs):
         return contextlib.nullcontext()
+    if traced_for:
+        return tf.device(traced_for.rpartition("/")[2])
     return on_device_of(max(placed, key=tf_private.count_of))
 
 
@@ -160,6 +160,15 @@ def write(handle: Tensor, value: Tensor) -> None:
 def read(handle: Tensor, dtype: int) -> Tensor:
     """A variable's value. No copy is made until the variable is next written."""
     return tf_private.run_op("ReadVariableOp", 1, [handle], ("dtype", dtype))[0]
+
+
+def read_all(variables: Mapping[str, tuple[Tensor, int]]) -> dict[str, Tensor]:
+    """The values of many variables, each given as its handle and its dtype."""
+    devices = {handle.device for handle, _ in variables.values()}
+    if len(devices) != 1 or "CPU" not in devices.pop():
+        return {path: read(*variable) for path, variable in variables.items()}
+    values = tf_private.read_variables(*zip(*variables.values(), strict=True))
+    return dict(zip(variables, values, strict=True))
 
 
 class StreamPosition(NamedTuple):

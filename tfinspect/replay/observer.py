@@ -59,15 +59,23 @@ class Observer:
             self._names[frame.path, op] = name
         return name
 
-    def _node(self, op: Op, frame: Frame, data: bool, **changed: Any) -> Node:
-        key = (frame.path, op, data, *changed.values())
+    def _node(self, op: Op, frame: Frame, data: bool, variable: str | None = None) -> Node:
+        key = frame.path, op, data, variable
         node = self._nodes.get(key)
         if node is None:
-            label = op.label.inside(frame.caller)
-            node = self._program.node(self.name(op, frame), op.type, label, frame.loop)
             hidden = not data or (op.type == "Identity" and bool(_PLUMBING.search(op.name)))
-            node = self._nodes[key] = replace(node, bookkeeping=hidden, **changed)
+            node = self._nodes[key] = self._program.node(
+                self.name(op, frame),
+                op.type,
+                op.label.inside(frame.caller),
+                loop=frame.loop,
+                variable=variable,
+                bookkeeping=hidden,
+            )
         return node
+
+    def _input_node(self, op: Op, frame: Frame) -> Node:
+        return replace(self._node(op, frame, True), phase="input")
 
     def batch(self, name: str, tensor: Tensor, layout: RowLayout | None, leaf: int | None) -> Value:
         """Record one tensor of the batch. `leaf` is its position in the batch, if it is dense."""
@@ -78,7 +86,7 @@ class Observer:
         columns = () if leaf is None else lineage.first_cells(leaf, tf_private.shape_of(tensor))
         value = Value(tensor, rows=layout, cells=columns, data=True)
         op = Op(name, "Placeholder", (), (name,), {})
-        return self._dump(op, self._node(op, Frame(self._program.top), True, phase="input"), value)
+        return self._dump(op, self._input_node(op, Frame(self._program.top)), value)
 
     def captured(self, name: str, tensor: Tensor) -> Value:
         """Record a tensor that the step takes from outside, other than the batch."""
@@ -103,19 +111,20 @@ class Observer:
         values, unwritten = [], op.facts.unwritten
         for slot, tensor in enumerate(tensors):
             # A handle that an op makes may name one of the user's resources, so it is dropped.
-            value = Value(None if tensor.dtype == tf.resource else tensor, data=data)
+            dtype = tensor.dtype
+            value = Value(None if dtype is tf.resource else tensor, data=data)
             values.append(value)
-            if tensor.dtype == tf.resource or (unwritten and unwritten(slot, op.attrs)):
+            if dtype is tf.resource or (unwritten and unwritten(slot, op.attrs)):
                 continue
             shape = tf_private.shape_of(tensor)
-            if tensor.dtype == tf.variant:
+            if dtype is tf.variant:
                 value.items = lists.contents(op, inputs, slot, self._recorder.births)
                 value.rows = (
                     RowLayout(None, None) if is_input else lists.rows_of(op, inputs, tensors, slot)
                 )
             elif is_input:
                 value.rows = RowLayout(0, shape[0]) if shape else None
-                self._dump(op, self._node(op, frame, True, phase="input"), value, (), slot, frame)
+                self._dump(op, self._input_node(op, frame), value, (), slot, frame)
             elif inputs and inputs[0].items is not None:
                 self._take_out(op, frame, lists.taken_out(op, inputs, tensors, slot), value, slot)
             else:

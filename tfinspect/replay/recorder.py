@@ -140,7 +140,7 @@ class Recorder:
             self.notes.append(sentence)
 
     def trace(self, step: Step, harms: Iterable[Harm], rewritten: bool) -> Trace:
-        """The finished record, with indexes in the place of serials."""
+        """The finished record, with indexes in the place of serials. It uses up the drafts."""
         index = {serial: position for position, serial in enumerate(self.drafts)}
 
         is_whole = len(index) == self.serial
@@ -148,9 +148,10 @@ class Recorder:
         def kept(serials: tuple[int, ...]) -> tuple[int, ...]:
             return serials if is_whole else tuple(index[s] for s in serials if s in index)
 
+        # With one object freed for each that is made, the garbage collector stays asleep.
         dumps = tuple(
             Dump(step, position, *draft[:6], kept(draft.inputs), draft.births)
-            for position, draft in enumerate(self.drafts.values())
+            for position, draft in enumerate(map(self.drafts.pop, index))
         )
         return Trace(
             dumps,

@@ -80,8 +80,9 @@ class Kept(Held):
 
     def replay(self, budget: int, rewritten: bool = False) -> Trace:
         recorder = Recorder(budget)
-        trace = recorder.trace(self.step, self._run(recorder), rewritten)
-        self._serials, self._values, self.trace = list(recorder.drafts), recorder.values, trace
+        harms = self._run(recorder)
+        serials, trace = list(recorder.drafts), recorder.trace(self.step, harms, rewritten)
+        self._serials, self._values, self.trace = serials, recorder.values, trace
         return trace
 
     def find_origin(self, budget: int) -> Trace:

@@ -305,7 +305,7 @@ def _gradient_size(trace: Trace) -> float:
     """The largest element of the gradients that reach the optimizer or leave the step."""
     backward = {dump.index for dump in trace.dumps if dump.phase == "backward"}
     applied = (i for dump in trace.dumps if dump.phase == "update" for i in dump.input_indexes)
-    ends = backward.intersection(applied) or backward.difference(trace.consumers)
+    ends = backward.intersection(applied) or {i for i in backward if not trace.consumers_of(i)}
     floats = (trace.dumps[index] for index in ends if "float" in trace.dumps[index].dtype)
     return max((dump.summary.peak for dump in floats), default=0.0)
 

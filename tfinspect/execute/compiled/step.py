@@ -179,11 +179,11 @@ class Compiled(Executable):
         inputs = [self.stand_in(snapshot, position) for position in range(len(snapshot.inputs))]
         outputs, tapped = self.run_muted(inputs, snapshot.draws, taps)
         written = {
-            str(snapshot.inputs[position]): kernels.read(inputs[position], use.dtype)
+            str(snapshot.inputs[position]): (inputs[position], use.dtype)
             for position, use in self.uses.items()
             if use.written
         }
-        return Rerun(snapshot.variables | written, outputs, tapped)
+        return Rerun(snapshot.variables | kernels.read_all(written), outputs, tapped)
 
     def run_muted(
         self, inputs: list[Tensor], draws: Mapping[Tap, Any], taps: Sequence[Tap] = ()

@@ -94,7 +94,7 @@ def _distances(trace: Trace, starts: list[int]) -> list[int]:
     queue = deque(starts)
     while queue:
         index = queue.popleft()
-        for neighbour in (*trace.dumps[index].input_indexes, *trace.consumers.get(index, ())):
+        for neighbour in (*trace.dumps[index].input_indexes, *trace.consumers_of(index)):
             if distances[neighbour] == far:
                 distances[neighbour] = distances[index] + 1
                 queue.append(neighbour)
