@@ -3,15 +3,11 @@
 With one changed weight, `compare` searches for it. With none, it also runs both sides compiled.
 """
 
-import json
-import os
-import resource
-import subprocess
 import sys
 import time
 from functools import partial
 
-from tests.benchmarks.resnet import side_by_side
+from tests.benchmarks.sides import finish, in_new_process, side_by_side
 
 ROUNDS = 3
 
@@ -28,29 +24,21 @@ def measure(compared, changed):
     if changed:
         kernel.assign(kernel.numpy().swapaxes(0, 1))
     x = np.random.default_rng(0).random((8, 128, 128, 3), "float32")
-    began = time.perf_counter()
+    began = time.time()
     if compared:
         found = [(each.layer, each.cause) for each in tfinspect.compare(model, other, x).findings]
         assert found == [("conv4_block3_2_conv", "weight")] * changed, found
     else:
         model.predict(x, verbose=0)
         other.predict(x, verbose=0)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    print(json.dumps([time.perf_counter() - began, peak / 2**20]), flush=True)
-    os._exit(0)
-
-
-def in_new_process(pair, side):
-    command = [sys.executable, "-m", __name__, side, pair]
-    output = subprocess.run(command, capture_output=True, check=True, text=True).stdout
-    return json.loads(output.splitlines()[-1])
+    finish(began)
 
 
 def main(rounds=ROUNDS):
     for pair in ("differ", "agree"):
-        run = partial(in_new_process, pair)
+        run = partial(in_new_process, __name__, pair)
         side_by_side(f"Two ResNet-50s that {pair}", "first predict", "compare", run, rounds)
 
 
 if __name__ == "__main__":
-    measure(sys.argv[1] == "compare", sys.argv[2] == "differ")
+    measure(sys.argv[2] == "compare", sys.argv[1] == "differ")

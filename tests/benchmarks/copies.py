@@ -2,10 +2,11 @@
 
 import contextlib
 import json
-import os
 import resource
-import subprocess
 import sys
+from functools import partial
+
+from tests.benchmarks.sides import in_new_process
 
 ROWS, WIDTH, UNITS, SAMPLES = 1_000_000, 128, 5000, 640
 MEBIBYTES = {"embedding, SGD": ROWS * WIDTH * 4 / 2**20, "dense, Adam": UNITS**2 * 12 / 2**20}
@@ -50,13 +51,8 @@ def one_fit(name, watched):
 
 
 def main():
-    def measured(name, side):
-        command = [sys.executable, "-m", __name__, name, side]
-        # oneDNN's allocator keeps what is freed, so the process would not show it.
-        environment = os.environ | {"TF_ENABLE_ONEDNN_OPTS": "0"}
-        output = subprocess.check_output(command, env=environment, stderr=subprocess.DEVNULL)
-        return json.loads(output.splitlines()[-1])
-
+    # oneDNN's allocator keeps what is freed, so the process would not show it.
+    measured = partial(in_new_process, __name__, environment={"TF_ENABLE_ONEDNN_OPTS": "0"})
     print("Extra copies of the state | At the peak | After the call | Written to disk")
     for name, size in MEBIBYTES.items():
         plain = measured(name, "plain")

@@ -1,16 +1,12 @@
 """An LSTM of 1,000 time steps with a log of 0 in its loss: time until the cause is known."""
 
-import json
-import os
-import resource
-import subprocess
 import sys
 import time
 from functools import partial
 
-from tests.benchmarks.resnet import side_by_side
+from tests.benchmarks.sides import finish, in_new_process, side_by_side
 
-ROUNDS = 5
+ROUNDS = 7
 SOURCES = {"target": "data", "prediction": "range"}
 """Where the 0 comes from, and the cause that has to be found. The second takes experiments."""
 
@@ -32,15 +28,9 @@ def seven_steps(source, watched):
         y[100] = 0
     else:
         x[1][100] = -5
-    began = time.perf_counter()
-
-    def finish(logs=None):
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-        print(json.dumps([time.perf_counter() - began, peak]), flush=True)
-        os._exit(0)
-
+    began = time.time()
     if not watched:
-        finishing = keras.callbacks.LambdaCallback(on_train_end=finish)
+        finishing = keras.callbacks.LambdaCallback(on_train_end=lambda logs: finish(began))
         model.fit(x, y, 16, shuffle=False, verbose=0, callbacks=[finishing])
     import tfinspect
 
@@ -48,19 +38,13 @@ def seven_steps(source, watched):
         model.fit(x, y, 16, shuffle=False, verbose=0)
     origin = run.origin
     assert (origin.step, origin.samples, origin.cause) == (6, (100,), SOURCES[source]), origin
-    finish()
-
-
-def in_new_process(source, side):
-    command = [sys.executable, "-m", __name__, source, side]
-    output = subprocess.run(command, capture_output=True, check=True, text=True).stdout
-    return json.loads(output.splitlines()[-1])
+    finish(began)
 
 
 def main(rounds=ROUNDS):
     for source in SOURCES:
         title = f"LSTM, a 0 in the {source}"
-        side_by_side(title, "plain", "watched", partial(in_new_process, source), rounds)
+        side_by_side(title, "plain", "watched", partial(in_new_process, __name__, source), rounds)
 
 
 if __name__ == "__main__":

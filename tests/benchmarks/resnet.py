@@ -1,12 +1,9 @@
 """ResNet-50 with a division by zero in step 2: time and peak memory until the origin is known."""
 
-import json
-import os
-import resource
-import statistics
-import subprocess
 import sys
-import time
+from functools import partial
+
+from tests.benchmarks.sides import finish, in_new_process, side_by_side
 
 ROUNDS = 5
 
@@ -41,35 +38,8 @@ def three_steps(watched):
     finish()
 
 
-def finish():
-    print(json.dumps([time.time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss]), flush=True)
-    os._exit(0)
-
-
-def in_new_process(side):
-    began = time.time()
-    command = [sys.executable, "-m", __name__, side]
-    output = subprocess.run(command, capture_output=True, check=True, text=True).stdout
-    ended, peak = json.loads(output.splitlines()[-1])
-    return ended - began, peak / 2**20
-
-
-def side_by_side(title, baseline, measured_side, in_new_process, rounds):
-    """Print the baseline's time and peak memory, then those of the others against it."""
-    results = {baseline: [], measured_side: [], "control": []}
-    for number in range(rounds):
-        for side in list(results)[:: -1 if number % 2 else 1]:
-            results[side].append(in_new_process(side))
-            print("{}: {:.1f} s, {:.2f} GiB".format(side, *results[side][-1]), file=sys.stderr)
-    seconds, peak = map(statistics.median, zip(*results.pop(baseline), strict=True))
-    print(f"{title}, {baseline} | {seconds:.1f} s | {peak:.2f} GiB")
-    for side, measured in results.items():
-        own_seconds, own_peak = map(statistics.median, zip(*measured, strict=True))
-        print(f"{title}, {side} | {own_seconds / seconds:.2f} | {own_peak - peak:+.2f} GiB")
-
-
 def main(rounds=ROUNDS):
-    side_by_side("ResNet-50", "plain", "watched", in_new_process, rounds)
+    side_by_side("ResNet-50", "plain", "watched", partial(in_new_process, __name__), rounds)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import tensorflow as tf
 import tfinspect
 from tests.benchmarks import zoo
 from tests.benchmarks.growth import resident
-from tests.benchmarks.steps import in_turns, ratio
+from tests.benchmarks.sides import in_turns, ratio
 
 ROUNDS = 5
 BAD_SHARE = 0.01
@@ -59,7 +59,7 @@ def speed():
         print(" | ".join([label, str(batches), *cells]), flush=True)
 
 
-def many_bad(bad_count=10_000, rounds=2):
+def many_bad(bad_count=10_000, rounds=3):
     """CPU time, on all threads, of a scan with that many samples that hold a NaN.
 
     Each row has a scan of the same data without them, and that once more as a control.

@@ -14,7 +14,8 @@ import tensorflow as tf
 
 import tfinspect
 from tests.benchmarks import zoo
-from tests.benchmarks.steps import Side, ratio, take_turns
+from tests.benchmarks.sides import ratio
+from tests.benchmarks.steps import Side, take_turns
 
 STEPS = 100
 # A NaN or a huge value can be seen before its step runs. A blank sample shows only by what it does.
@@ -33,7 +34,7 @@ def compiled(name, bad):
     return scaled
 
 
-def main(rounds=11):
+def main(rounds=25):
     print("Model | Bad value | Plain epoch, s | Control | Skipping | First epoch, extra s")
     for name, bad in CASES:
         batch, steps = zoo.MODELS[name][1:]

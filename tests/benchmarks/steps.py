@@ -17,6 +17,7 @@ import tensorflow as tf
 
 import tfinspect
 from tests.benchmarks import zoo
+from tests.benchmarks.sides import in_turns, ratio
 
 ROUNDS = 31
 PEER_ROUNDS = 5
@@ -86,21 +87,10 @@ class Side(keras.callbacks.Callback):
             self.done.acquire()
 
 
-def in_turns(sides, rounds):
-    """Each side once in each round, and as often in one place as in another."""
-    for number in range(rounds):
-        first = number % len(sides)
-        yield from (sides[first:] + sides[:first])[:: 1 if number % 2 else -1]
-
-
 def take_turns(sides, rounds=ROUNDS):
     for side in in_turns(sides, rounds):
         if not side.failed:
             side.take_turn()
-
-
-def ratio(seconds, plain):
-    return f"{statistics.median(a / b for a, b in zip(seconds, plain, strict=False)):.2f}"
 
 
 def fit_row(name, options, settings=SIDES, rounds=ROUNDS):
@@ -166,7 +156,7 @@ def peers():
         print(" | ".join([label, *fit_row(name, options, settings, PEER_ROUNDS)]), flush=True)
 
 
-def short_epochs(epochs=9, rounds=9):
+def short_epochs(epochs=9, rounds=15):
     """The transformer in epochs of 12 steps, from a fit's second epoch to the end of its last.
 
     Whether a fit's steps have page faults depends on its model's and its thread's memory. So here
@@ -202,7 +192,7 @@ def modes():
         print(" | ".join([str(options), name, *fit_row(name, options)]), flush=True)
 
 
-def grouped(rounds=WHOLE_ROUNDS):
+def grouped(rounds=31):
     """Whole fits of the tiny model with `steps_per_execution=30`."""
     print(f"Steps | {WHOLE_COLUMNS}")
     (x, y), batch = zoo.data_for("tiny", rounds=25), zoo.MODELS["tiny"][1]
@@ -252,7 +242,7 @@ def loop():
         print(" | ".join([name, step, ratio(control, plain), ratio(own, plain)]), flush=True)
 
 
-def short_loop(rounds=11):
+def short_loop(rounds=21):
     """Whole short loops around a `tf.function` that is already traced."""
     print(f"Model | Steps | {WHOLE_COLUMNS}")
     for name, (_, batch, _) in zoo.MODELS.items():
