@@ -97,3 +97,26 @@ def test_ignoring_never_hides_a_ruined_loss():
         model.evaluate(*data(), verbose=0)
     assert run.origin.layer == "mask"
     assert "comes from this ignored layer" in run.origin.message
+
+
+def test_each_gradient_that_an_optimizer_hands_on_is_read_from_that_gradient_alone():
+    run = watched_fit(net(keras.layers.Dense(5)), *data())
+    handed_on = [dump for dump in run.steps[0].dumps if dump.op_type == "IdentityN"]
+    assert len({dump.shape for dump in handed_on}) > 2
+    for dump in handed_on:
+        (read,) = dump.inputs
+        np.testing.assert_array_equal(dump.get_tensor(), read.get_tensor())
+
+
+def test_nans_that_pass_a_custom_gradient_side_by_side_keep_their_own_origins():
+    @tf.custom_gradient
+    def both(a, b):
+        return (a, b), lambda *upstream: upstream
+
+    @tfinspect.watch
+    @tf.function
+    def step(a, b):
+        return tf.reduce_sum(both(tf.math.log(a), tf.sqrt(b))[1])
+
+    step(tf.constant([[-1.0], [1.0]]), tf.constant([[1.0], [-1.0]]))
+    assert [(f.op_type, f.rows) for f in errors(step.run)] == [("Sqrt", (1,))]

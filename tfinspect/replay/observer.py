@@ -103,6 +103,8 @@ class Observer:
         variable: str | None = None,
     ) -> list[Value]:
         """Record an op's outputs, and give them as values for later ops."""
+        if op.type == "IdentityN" and all(value.summary for value in inputs):
+            return self._side_by_side(op, frame, inputs, tensors)
         data = drawn or (not op.facts.shape_only and any(value.data for value in inputs))
         # What comes out of an optional that came with the batch, or from an iterator, is input.
         is_input = op.facts.takes_batch or (
@@ -135,6 +137,20 @@ class Observer:
                     value.rows = rows.rows_of_noise(op, shape, own[0] if own else None)
                 node = self._node(op, frame, data, variable=variable)
                 self._dump(op, node, value, inputs, slot, frame)
+        return values
+
+    def _side_by_side(
+        self, op: Op, frame: Frame, inputs: Sequence[Value], tensors: Sequence[Tensor]
+    ) -> list[Value]:
+        """Record tensors that one op hands on, each as if by an identity of its own.
+
+        An optimizer passes all its gradients through such an op, and none depends on another.
+        """
+        identity, values = replace(op, type="Identity"), []
+        for slot, (read, tensor) in enumerate(zip(inputs, tensors, strict=True)):
+            value = Value(tensor, rows=read.rows, data=read.data)
+            node = self._node(op, frame, read.data)
+            values.append(self._dump(identity, node, value, [read], slot, frame))
         return values
 
     def _take_out(self, op: Op, frame: Frame, entry: Value | None, value: Value, slot: int) -> None:
