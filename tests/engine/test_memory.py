@@ -72,6 +72,15 @@ def test_rows_that_no_step_changed_go_to_disk_once(monkeypatch):
     np.testing.assert_array_equal(model.get_weights()[0], np.concatenate([end[:24], start[24:]]))
 
 
+@pytest.mark.parametrize("shape", [(), (0,), (3, 2)])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
+def test_values_differ_only_if_their_bits_do(shape, dtype):
+    numbers = 0.0, -0.0, 1.0, float("nan")
+    for i, j in np.ndindex(4, 4):
+        one, other = (tf.cast(np.full(shape, numbers[at]), dtype) for at in (i, j))
+        assert variables.differ(one, other) == (i != j and shape != (0,))
+
+
 def test_early_snapshots_of_a_large_state_wait_until_the_call_can_afford_them():
     young, old = Pace(1 << 28, copied_bytes=1 << 30), Pace(1 << 28, copied_bytes=1 << 30)
     old.began -= 100

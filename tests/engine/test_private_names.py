@@ -104,6 +104,18 @@ def fit_of_keras_2():
     return model, lambda: fit(model, *data())
 
 
+def fit_in_keras_loop():
+    """With no draw in it, the step stays inside Keras's compiled loop."""
+    model = net(steps_per_execution=2)
+    return model, lambda: fit(model, *data())
+
+
+def recurrent_fit():
+    """Its loop is long enough to be replayed at full speed, in the search for warnings."""
+    model = net(keras.layers.RepeatVector(20), keras.layers.SimpleRNN(2))
+    return model, lambda: fit(model, *data())
+
+
 PROGRAMS = [
     plain_fit,
     fit_after_an_unwatched_one,
@@ -115,6 +127,8 @@ PROGRAMS = [
     lambda: own_step(lambda step: step),
     fit_of_keras_2,
     seeded_loop,
+    fit_in_keras_loop,
+    recurrent_fit,
 ]
 NEVER_RAISING = {"classes", "are_symbolic", "call_frame"}
 """They read public attributes, and compare a name."""
@@ -137,8 +151,6 @@ FOR_EXPERIMENTS = {
     "twin_of",
     "layers_with_own_policy",
     "new_loss",
-    "run_as_written",
-    "optional_value",
 }
 """A short, healthy fit does not reach these."""
 PRIVATE_NAMES = [

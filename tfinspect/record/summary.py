@@ -121,7 +121,8 @@ def summarise_each(stack: Array) -> list[Summary]:
             means[chosen] = mean = part.sum(axis=1) / part.shape[1]
             part -= mean[:, None]
             squares[chosen] = np.square(part, out=part).sum(axis=1)
-    zeros, deviations = np.count_nonzero(rows == 0, axis=1), np.sqrt(squares / rows.shape[1])
+    is_zero, deviations = rows == 0, np.sqrt(squares / rows.shape[1])
+    zeros = np.count_nonzero(is_zero, axis=1) if is_zero.any() else np.zeros(len(rows), int)
     counts = first.size, first.nan, first.posinf, first.neginf
     columns = (column.tolist() for column in (zeros, low, high, means, deviations))
     return [Summary(*counts, *own) for own in zip(*columns, strict=True)]

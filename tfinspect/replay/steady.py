@@ -72,6 +72,8 @@ class Steady:
                 self._lists[start] = items
         made = (ref for op in later.ops for ref in op.outputs)
         self._dense = [ref for ref in made if not later.is_list(ref)]
+        self._refs = {value.serials[0]: ref for ref, value in values.items() if value.serials}
+        """For each of the model's dumps, a tensor that it stands for."""
         self._list_ops = [
             op for op in later.ops if any(map(later.is_list, (*op.inputs, *op.outputs)))
         ]
@@ -104,11 +106,10 @@ class Steady:
     def _has_regular_inputs(self) -> bool:
         """Whether each dump reads the same dumps as before, or those one iteration on."""
         model = self._model
-        own = {serial: ref for ref, value in model.values.items() for serial in value.serials}
         for serial, one, other in zip(
             model.serials, self._earlier.drafts, model.drafts, strict=True
         ):
-            if serial not in own:
+            if serial not in self._refs:
                 return False
             if other.node.op_type not in lists.READS:
                 steps = {b - a for a, b in zip(one.inputs, other.inputs, strict=False)}
@@ -120,10 +121,11 @@ class Steady:
         """The dumps of each further iteration, until the loop ends or one is unlike the model."""
         size = sum(self._model.array(ref).nbytes for ref in self._dense)
         most, limit = _STRETCH_FIRST, _STRETCH_BYTES // max(size, 1)
+        steering = list(self._steering())
         while (most := min(most, limit)) >= STRETCH_LEAST:
             before = self._done
             try:
-                stretch = self._run(most)
+                stretch = self._run(most, steering)
             except tf.errors.OpError:  # The interpreter meets the error too, if it is the loop's.
                 guard.logger.debug("A loop did not run at full speed.", exc_info=True)
                 return
@@ -153,9 +155,8 @@ class Steady:
         pairs = zip(value.serials, before.serials, strict=True)
         return tuple(now + (now - then) * iterations for now, then in pairs)
 
-    def _run(self, most: int) -> Iterable[Dumps]:
+    def _run(self, most: int, steering: Sequence[tuple[str, Array | None]]) -> Iterable[Dumps]:
         """Run up to `most` iterations, and move on past those that are like the model."""
-        steering = list(self._steering())
         indexes = [op.inputs[1] for op in self._list_ops if op.type in lists.BY_INDEX]
         wanted = list(dict.fromkeys([*self._dense, *indexes, *(ref for ref, _ in steering)]))
         loop = self._compile(wanted)
@@ -273,7 +274,6 @@ class Steady:
         model, length, first = self._model, len(sources), self._done + 1
         if not model.drafts:
             return repeat((), length)
-        refs = {value.serials[0]: ref for ref, value in model.values.items() if value.serials}
         *outer, last = model.drafts[0].iterations
         iterations = [(*outer, last + first + number) for number in range(length)]
         own = self._own_values(stacks)
@@ -281,7 +281,7 @@ class Steady:
         for serial, before, draft in zip(
             model.serials, self._earlier.drafts, model.drafts, strict=True
         ):
-            ref = refs[serial]
+            ref = self._refs[serial]
             summaries, arrays = own.get(ref) or (repeat(draft.summary), repeat(model.array(ref)))
             inputs: Iterable[tuple[int, ...]] = repeat(draft.inputs)
             if ref in sources[0]:
@@ -302,8 +302,11 @@ class Steady:
         own: dict[str, tuple[list[Summary], list[Array]]] = {}
         for op in self._model.ops:
             for ref in op.outputs:
-                if op.type == "Identity" and op.inputs[0] in own:
-                    own[ref] = own[op.inputs[0]]
+                if op.facts.same_values and op.inputs[0] in own:
+                    (summaries, arrays), shape = own[op.inputs[0]], self._model.values[ref].shape
+                    if shape != arrays[0].shape:
+                        arrays = [array.reshape(shape) for array in arrays]
+                    own[ref] = summaries, arrays
                 elif ref in stacks:
                     own[ref] = summarise_each(stacks[ref]), list(_copies(stacks[ref]))
         return own
