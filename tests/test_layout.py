@@ -40,8 +40,8 @@ ALLOWED = {
     "__main__": {"api", "magic", "options", "run"},
     "magic": {"api", "options", "inspector", "run", "history"},
 }
-ALLOWED["causes"].add("diagnose")
-ALLOWED["learning"].add("diagnose")
+for part in ("comparing", "learning", "causes"):
+    ALLOWED[part].add("diagnose")
 for part in ("api", "hooks", "calls", "scanning", "learning", "monitor"):
     ALLOWED[part] |= {"errors", "run", "history", "options"}
 

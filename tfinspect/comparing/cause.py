@@ -17,6 +17,7 @@ from tfinspect import guard
 from tfinspect.comparing.ops import first_apart, first_non_finite_op, ops_of
 from tfinspect.comparing.reference import arrays_in, difference, non_finite_in
 from tfinspect.comparing.side import TENSOR, Arguments, LayerCall, Side, Values
+from tfinspect.diagnose.words import listed
 from tfinspect.graph.own_random import own_random_streams
 from tfinspect.private import keras_private
 from tfinspect.record import Array, Check
@@ -87,19 +88,13 @@ def with_cause(culprit: Culprit, suspect: Suspect) -> Culprit:
         if suspect.agrees(lambda: like_theirs.call(suspect.layer, suspect.arguments)):
             return _precision(culprit, suspect)
     if variables:
-        names = listed([variable.name for variable in variables])
+        names = listed("", [variable.name for variable in variables])
         why = f"the two differ in {names}, but taking the other side's does not make them agree."
         return replace(culprit, why=why)
     if untried:
         why = f"{'; '.join(map(str, untried))}. The layer could not be run with that changed."
         return replace(culprit, cause="setting", why=why)
     return _code(culprit, suspect)
-
-
-def listed(names: Sequence[str]) -> str:
-    if len(names) > 4:
-        return f"{', '.join(names[:3])} and {len(names) - 3} more"
-    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
 
 
 # Variables and settings.
@@ -258,7 +253,7 @@ def _rebuilt(suspect: Suspect, settings: Sequence[_Setting], values: Values) -> 
 
 def _mended(culprit: Culprit, suspect: Suspect, mend: _Mend) -> Culprit:
     names = [*(v.name for v in mend.variables), *(setting.keys[-1] for setting in mend.settings)]
-    taken = listed(names)
+    taken = listed("", names)
     facts = [*(_describe(v, suspect) for v in mend.variables[:4]), *map(str, mend.settings)]
     check = Check("cause", f"with the other side's {taken}", cured=True)
     given = ", ".join(f"{setting.keys[-1]}={setting.theirs!r:.60}" for setting in mend.settings)

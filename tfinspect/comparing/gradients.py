@@ -113,6 +113,16 @@ def _backward(search: LayerSearch, side: Side, compiled: Any, y: Any) -> _Backwa
     return _Backward(loss, gradients)
 
 
+def _loss_alone(search: LayerSearch, side: Side, compiled: Any, y: Any) -> Any:
+    """One side's loss, by the loss function that the model `compiled` has."""
+    function = keras_private.new_loss(compiled)
+
+    def run(x: Any, y: Any) -> Any:
+        return side.loss(function, x, y, lambda call, arguments, output: output)
+
+    return side.compiled(run, search.x, y)(search.x, y)
+
+
 def _apart(ours: Sequence[HeldOutput], theirs: Sequence[HeldOutput]) -> float:
     """The norm of the difference of two gradients, over the larger of their norms."""
     squares = np.zeros(3)
@@ -132,7 +142,7 @@ def _of_loss(
     message = f"The outputs agree, but the loss is {losses} on the other side."
     model, other = search.side.model, search.other.model
     if other is not model and getattr(other, "loss", None):
-        with_ours = _backward(search, search.other, model, y).loss
+        with_ours = _loss_alone(search, search.other, model, y)
         if difference(arrays_in(ours.loss), arrays_in(with_ours)) <= allowed:
             own, their = (_described(each.loss) for each in (model, other))
             entries = [key for key in own if key in their and own[key] != their[key]]

@@ -12,11 +12,12 @@ import tensorflow as tf
 
 from tfinspect import guard
 from tfinspect.comparing import links
-from tfinspect.comparing.cause import Suspect, listed, with_cause
+from tfinspect.comparing.cause import Suspect, with_cause
 from tfinspect.comparing.links import Link
 from tfinspect.comparing.ops import first_non_finite_op
 from tfinspect.comparing.reference import Reference, are_alike, arrays_in, difference, non_finite_in
 from tfinspect.comparing.side import Arguments, LayerCall, Side, tensors_in
+from tfinspect.diagnose.words import listed
 from tfinspect.experiment.measure import summarise_output
 from tfinspect.private import keras_private
 from tfinspect.record import Array, Check, as_real, is_numeric, layer_name
@@ -440,4 +441,4 @@ def _apart(size: float, agree: bool) -> str:
 
 
 def _names(calls: Sequence[LayerCall]) -> str:
-    return listed([f'"{layer_name(call.path)}"' for call in calls])
+    return listed("", [f'"{layer_name(call.path)}"' for call in calls])

@@ -7,8 +7,9 @@ import numpy as np
 
 from tfinspect import diagnose, history
 from tfinspect.diagnose.samples import in_order
+from tfinspect.diagnose.words import counted
 from tfinspect.inspector import kernel, text
-from tfinspect.inspector.text import Json, plural
+from tfinspect.inspector.text import Json
 from tfinspect.inspector.verdict import describe, may_blame_samples, place
 from tfinspect.record import Array, Finding, Step, as_real
 from tfinspect.record.printing import number
@@ -111,7 +112,7 @@ def _table(scan: Run, start: int | None) -> Json:
 def _summary(scan: Run, start: int | None, bad: int) -> str:
     results = [call.scan for call in scan.calls if call.scan]
     rows = sum(result.rows for result in results)
-    count = plural(bad, "bad sample") if bad else "No bad sample"
+    count = counted(bad, "bad sample") if bad else "No bad sample"
     weights = "that the model had at the scan" if start is None else f"from before step {start}"
     sentences = [f"{count} among {rows:,}, on the weights {weights}."]
     if whole := sum(tally.whole_batches for result in results for tally in result.tallies):
@@ -179,7 +180,7 @@ def picture(image: Array) -> Json:
     facts = [
         text.shape(image.shape),
         f"from {number(least)} to {number(greatest)}" if good.size else "",
-        f"{text.plural(count, 'non-finite pixel')}, in magenta" if count else "",
+        f"{counted(count, 'non-finite pixel')}, in magenta" if count else "",
     ]
     return {
         "height": bad.shape[0],

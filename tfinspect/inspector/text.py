@@ -30,10 +30,6 @@ def short_type(dtype: str) -> str:
     return dtype
 
 
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def badges(dumps: list[Dump]) -> list[str]:
     """How many of each non-finite value the dumps hold between them."""
     counts = (

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 
+from tfinspect.diagnose.words import counted
 from tfinspect.inspector import text
 from tfinspect.inspector.outline import Item, Outline
 from tfinspect.inspector.text import Json
@@ -240,11 +241,11 @@ class Tree:
         if item.kind == "phase":
             ruined = sum(harm.role == "weight" for harm in self.outline.trace.harms)
             if item.phase == "update" and ruined:
-                return f"{text.plural(ruined, 'weight')} ruined"
-            return text.plural(item.ops, "tensor" if item.phase in ("input", "weights") else "op")
+                return f"{counted(ruined, 'weight')} ruined"
+            return counted(item.ops, "tensor" if item.phase in ("input", "weights") else "op")
         if item.kind == "layer":
             forward = item.phase == "forward" and item.dumps
-            size = text.shape(item.dumps[0].shape) if forward else text.plural(item.ops, "op")
+            size = text.shape(item.dumps[0].shape) if forward else counted(item.ops, "op")
             return " · ".join(
                 filter(None, (self.outline.step.owner.layers.get(item.path or ""), size))
             )
@@ -253,7 +254,7 @@ class Tree:
         if item.kind == "op":
             node = dump.node
             parts += [
-                text.plural(len(item.dumps), "iteration") if len(item.dumps) > 1 else "",
+                counted(len(item.dumps), "iteration") if len(item.dumps) > 1 else "",
                 node.variable if node.variable and node.variable != item.label else "",
                 f"gradient of {node.forward_op}" if node.forward_op else "",
                 "" if node.replica is None else f"replica {node.replica}",

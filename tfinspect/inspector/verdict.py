@@ -5,8 +5,9 @@ from collections import Counter
 from html import escape
 
 from tfinspect import diagnose
+from tfinspect.diagnose.words import counted
 from tfinspect.inspector import kernel
-from tfinspect.inspector.text import Json, link_label, plural
+from tfinspect.inspector.text import Json, link_label
 from tfinspect.record import Dump, Finding, Site
 from tfinspect.record.finding import headline, layer_label
 from tfinspect.run import Run
@@ -41,7 +42,7 @@ def verdict(run: Run) -> Json:
         "skipped": any(call.skipped for call in calls),
         "others": [describe(finding, run) for finding in others[:_MOST_FINDINGS]],
         "counts": ", ".join(
-            plural(count, "more error" if severity == "error" else severity)
+            counted(count, "more error" if severity == "error" else severity)
             for severity, count in counts.items()
         ),
         "warned": "warning" in counts or "error" in counts,
