@@ -9,6 +9,7 @@ from types import TracebackType
 from typing import TypeVar
 
 Result = TypeVar("Result")
+Errors = type[Exception] | tuple[type[Exception], ...]
 
 logger = logging.getLogger("tfinspect")
 logger.addHandler(logging.NullHandler())
@@ -49,7 +50,7 @@ class Guard:
 
 
 @contextlib.contextmanager
-def users_errors(kind: type[Exception] = Exception) -> Iterator[None]:
+def users_errors(kind: Errors = Exception) -> Iterator[None]:
     """Mark a block as the user's own code: an error of that kind in it passes every guard."""
     try:
         yield

@@ -20,7 +20,6 @@ from tests.models import (
 )
 from tfinspect.execute import variables
 from tfinspect.execute.compiled.step import Compiled
-from tfinspect.execute.model_steps.tee import Tee
 from tfinspect.monitor.pace import Pace
 from tfinspect.private import tf_private
 from tfinspect.replay import kernels
@@ -140,14 +139,15 @@ def test_a_step_with_no_room_beside_its_snapshot_runs_again(monkeypatch, on_devi
 
 
 @pytest.mark.usefixtures("long_windows", "on_device")
-def test_a_group_of_steps_with_no_room_runs_again_on_the_same_batches(monkeypatch):
-    run, executions = Tee.run, iter(range(1000))
+@pytest.mark.parametrize("failing", [2, 6], ids=["a whole group", "the last and short one"])
+def test_a_group_of_steps_with_no_room_runs_again_on_the_same_batches(monkeypatch, failing):
+    call, executions = tf_private.call_function, iter(range(1000))
 
     def short_of_memory(*arguments):
-        results = run(*arguments)
-        return out_of_memory() if next(executions) == 2 else results
+        results = call(*arguments)
+        return out_of_memory() if next(executions) == failing else results
 
-    monkeypatch.setattr(Tee, "run", short_of_memory)
+    monkeypatch.setattr(tf_private, "call_function", short_of_memory)
     model = net(optimizer="adam", steps_per_execution=3)
     assert watched_fit(model, *data(160)).calls[0].step_count == 20
     keras.utils.set_random_seed(0)

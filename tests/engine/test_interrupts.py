@@ -1,6 +1,7 @@
 """An interrupt may come between any two lines of tfinspect."""
 
 import contextlib
+import itertools
 import os
 import random
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import tfinspect
-from tests.models import assert_identical, data, fit, is_finite, length_net, state
+from tests.models import assert_identical, data, fit, is_finite, length_net, log_net, spoilt, state
 from tfinspect import progress
 from tfinspect.monitor.reporter import Reporter
 from tfinspect.private import tf_private
@@ -128,3 +129,19 @@ def test_an_interrupt_while_the_good_weights_are_picked_loses_no_step():
         with contextlib.suppress(KeyboardInterrupt), interrupted_at(moment, []):
             run.source.shelf.keep_sound(step.owner, step.number)
         assert step in run.steps, counted[moment - 1]
+
+
+def test_an_interrupt_as_keras_loop_returns_loses_none_of_its_steps(monkeypatch):
+    call, executions = tf_private.call_function, itertools.count()
+
+    def interrupted(*arguments):
+        results = call(*arguments)
+        if next(executions) == 1:
+            raise KeyboardInterrupt
+        return results
+
+    monkeypatch.setattr(tf_private, "call_function", interrupted)
+    with pytest.raises(KeyboardInterrupt), tfinspect.capture() as run:
+        fit(log_net(steps_per_execution=4), *spoilt(6 * 8 + 3, 160))
+    assert run.calls[0].step_count == 8
+    assert (run.origin.step, run.origin.samples) == (6, (51,))

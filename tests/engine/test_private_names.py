@@ -211,6 +211,16 @@ def test_when_a_private_name_is_gone_the_fit_finishes_with_one_warning(
 
 
 @pytest.mark.usefixtures("forgiving")
+@pytest.mark.parametrize("name", ["call_function", "view"])
+def test_keras_loop_takes_each_batch_once_when_a_private_name_is_gone(monkeypatch, name):
+    weights, _ = outcome_of(fit_in_keras_loop)
+    monkeypatch.delattr(tf_private, name)
+    own_weights, said = outcome_of(fit_in_keras_loop)
+    assert_identical(own_weights, weights)
+    assert len(said) == 1
+
+
+@pytest.mark.usefixtures("forgiving")
 def test_when_the_method_after_the_last_batch_is_gone(monkeypatch):
     monkeypatch.setattr(keras_private, "AFTER_LAST_BATCH", "renamed")
     assert len(outcome_of(plain_fit)[1]) == 1

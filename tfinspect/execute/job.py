@@ -114,13 +114,18 @@ class Grouped:
         variables: Mapping[int, Variable],
         loop: Callable[[], Any],
         jobs: Callable[[], Sequence[Job]],
+        users_errors: guard.Errors = Exception,
     ) -> None:
-        """`jobs` tells afterwards which steps the loop took."""
+        """`jobs` tells afterwards which steps the loop took.
+
+        What the loop raises beyond `users_errors` is a fault of tfinspect's own.
+        """
         self.variables, self._loop, self._jobs = variables, loop, jobs
+        self._users_errors = users_errors
         self._outputs: Sequence[Tensor] | None = None
 
     def run(self, with_increments: bool) -> Any:
-        with guard.users_errors():
+        with guard.users_errors(self._users_errors):
             result = self._loop()
         self._outputs = batch.tensors_in(result)
         return result

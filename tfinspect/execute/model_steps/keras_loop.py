@@ -50,7 +50,8 @@ class KerasLoop:
         if tee.has_run and (taken := tee.taken()).rows:  # It ran out of memory, and runs again.
             batches = list(map(taken.batch, range(len(taken.rows))))
             return self._requeued(batches + batch.take(iterator, self._count - len(batches)))
-        return Grouped(self._variables, partial(tee.run, iterator), lambda: self._jobs(tee.taken()))
+        run, users_errors = partial(tee.run, iterator), (tf.errors.OpError, StopIteration)
+        return Grouped(self._variables, run, lambda: self._jobs(tee.taken()), users_errors)
 
     def _jobs(self, taken: Taken) -> Sequence[Job]:
         if not taken.rows:

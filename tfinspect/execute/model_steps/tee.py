@@ -4,6 +4,7 @@ A model runs many steps per execution to avoid a trip through Python for each. S
 code is traced once more, around an iterator that also adds each batch to a list.
 """
 
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -13,25 +14,30 @@ from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Concrete, Tensor
 from tfinspect.replay import kernels
 
+_traced_notes: ContextVar[Tensor] = ContextVar("notes")
+"""While a loop is being traced, the variable to which its steps add their notes."""
+
 
 class Taken(NamedTuple):
     """The batches of one execution."""
 
     batches: Tensor
-    """A tensor list of optionals."""
-    rows: list[int]
-    hold_nan: list[bool]
+    """A tensor list of optionals. Those after the end of the data are empty."""
+    notes: list[int]
+    """The two numbers of `_notes_on`, for one batch after the other."""
     spec: Any
+
+    @property
+    def rows(self) -> list[int]:
+        return self.notes[::2]
+
+    @property
+    def hold_nan(self) -> list[bool]:
+        return list(map(bool, self.notes[1::2]))
 
     def batch(self, position: int) -> Any:
         with tf.device("CPU"):
-            wrapped = tf.raw_ops.TensorListGetItem(
-                input_handle=self.batches,
-                index=position,
-                element_shape=-1,
-                element_dtype=tf.variant,
-            )
-            return tf_private.optional_value(self.spec, wrapped)
+            return tf_private.optional_value(self.spec, _item(self.batches, position))
 
 
 class Tee:
@@ -40,31 +46,53 @@ class Tee:
     def __init__(self, many_steps: Any, of_keras: Concrete, spec: Any) -> None:
         """`of_keras` is Keras's own trace of `many_steps`."""
         self._loop = tf_private.kept_with(of_keras, lambda: _traced(many_steps, of_keras))
+        self._name = tf_private.function_name(self._loop)
         self._spec = spec
         with tf.device("CPU"):
-            self._batches, self._rows = kernels.empty_variable(tf.variant), kernels.empty_variable()
-            self._no_rows = tf.zeros([0], tf.int32)
+            self._batches = kernels.empty_variable(tf.variant)
+            self._notes = kernels.empty_variable()
+            self._no_batches = tf.raw_ops.EmptyTensorList(
+                element_shape=-1, max_num_elements=-1, element_dtype=tf.variant
+            )
+        self._taken: Taken | None = None
         self.has_run = False
         """Whether the loop has begun since the last `clear`."""
 
     def clear(self) -> None:
-        kernels.write(self._rows, self._no_rows)
-        self.has_run = False
+        kernels.write(self._batches, self._no_batches)
+        self._taken, self.has_run = None, False
 
     def run(self, iterator: Any) -> Any:
         """As Keras's function does, it raises `StopIteration` if there is no batch left."""
-        self.has_run = True
-        results = self._loop(iterator, self._batches, self._rows)
-        if not results.has_value():
+        self.has_run, loop = True, self._loop
+        source = tf.nest.flatten(iterator, expand_composites=True)
+        inputs = [*source, self._batches, self._notes, *loop.captured_inputs]
+        results, batches, notes = tf_private.call_function(self._name, inputs, 3, loop)
+        # The steps have run, and cannot run plainly instead. So no private name is used from here.
+        self._taken = Taken(batches, notes.numpy().tolist(), self._spec)
+        if not self._taken.notes:
             raise StopIteration
-        return results.get_value()
+        like = loop.structured_outputs[0]
+        return tf.nest.pack_sequence_as(like, [results], expand_composites=True).get_value()
 
     def taken(self) -> Taken:
         """The batches taken since the last `clear`, whether or not the loop got to its end."""
-        notes = tf_private.view(kernels.read(self._rows, tf.int32.as_datatype_enum)).tolist()
-        rows, hold_nan = notes[::2], list(map(bool, notes[1::2]))
-        batches = kernels.read(self._batches, tf.variant.as_datatype_enum) if rows else None
-        return Taken(batches, rows, hold_nan, self._spec)
+        if self._taken is not None:
+            return self._taken
+        # A loop that was cut short may have taken a batch that no step has made a note on.
+        with tf.device("CPU"):
+            batches = kernels.read(self._batches, tf.variant.as_datatype_enum)
+            count = int(tf.raw_ops.TensorListLength(input_handle=batches))
+            optionals = (_item(batches, position) for position in range(count))
+            full = (each for each in optionals if tf.raw_ops.OptionalHasValue(optional=each))
+            notes = [_notes_on(tf_private.optional_value(self._spec, each)) for each in full]
+        return Taken(batches, [int(number) for pair in notes for number in pair], self._spec)
+
+
+def _item(batches: Tensor, position: int) -> Tensor:
+    return tf.raw_ops.TensorListGetItem(
+        input_handle=batches, index=position, element_shape=-1, element_dtype=tf.variant
+    )
 
 
 class _Keeping(NamedTuple):
@@ -72,37 +100,48 @@ class _Keeping(NamedTuple):
 
     iterator: Any
     batches: Tensor
-    rows: Tensor
 
     def get_next_as_optional(self) -> Any:
         optional = self.iterator.get_next_as_optional()
-        with tf.device("CPU"):
-            self._keep(optional)
-        return optional
-
-    def _keep(self, optional: Any) -> None:
         (wrapped,) = tf.nest.flatten(optional, expand_composites=True)
-        batches = tf.raw_ops.ReadVariableOp(resource=self.batches, dtype=tf.variant)
-        batches = tf.raw_ops.TensorListPushBack(input_handle=batches, tensor=wrapped)
-        tf.raw_ops.AssignVariableOp(resource=self.batches, value=batches)
-        # A branch that writes would be slower, so the empty optional at the data's end is kept too.
-        new = tf.cond(
-            optional.has_value(),
-            lambda: _notes_on(optional.get_value()),
-            lambda: tf.zeros([0], tf.int32),
-        )
-        rows = tf.raw_ops.ReadVariableOp(resource=self.rows, dtype=tf.int32)
-        tf.raw_ops.AssignVariableOp(resource=self.rows, value=tf.concat([rows, new], 0))
+        with tf.device("CPU"):
+            batches = tf.raw_ops.ReadVariableOp(resource=self.batches, dtype=tf.variant)
+            batches = tf.raw_ops.TensorListPushBack(input_handle=batches, tensor=wrapped)
+            tf.raw_ops.AssignVariableOp(resource=self.batches, value=batches)
+        return _Noting(optional)
+
+
+class _Noting(tf.experimental.ExtensionType):  # type: ignore[misc]
+    """Stands in for a batch's optional, and makes a note on the batch when a step opens it.
+
+    Only there is it known to hold one. A branch of our own would cost as much as all the rest.
+    """
+
+    optional: tf.experimental.Optional
+
+    def has_value(self) -> Tensor:
+        return self.optional.has_value()
+
+    def get_value(self) -> Any:
+        with tf.device("CPU"):
+            handle, new = _traced_notes.get(), _notes_on(self.optional.get_value())
+            notes = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.int32)
+            tf.raw_ops.AssignVariableOp(resource=handle, value=tf.concat([notes, new], 0))
+        return self.optional.get_value()
 
 
 def _traced(many_steps: Any, of_keras: Concrete) -> Concrete:
-    def loop(iterator: Any, batches: Tensor, rows: Tensor) -> Any:
+    def loop(iterator: Any, batches: Tensor, notes: Tensor) -> Any:
         with tf.device("CPU"):
-            empty = tf.raw_ops.EmptyTensorList(
-                element_shape=-1, max_num_elements=-1, element_dtype=tf.variant
-            )
-            tf.raw_ops.AssignVariableOp(resource=batches, value=empty)
-        return many_steps.python_function(_Keeping(iterator, batches, rows))
+            tf.raw_ops.AssignVariableOp(resource=notes, value=tf.zeros([0], tf.int32))
+        token = _traced_notes.set(notes)
+        try:
+            results = many_steps.python_function(_Keeping(iterator, batches))
+        finally:
+            _traced_notes.reset(token)
+        with tf.device("CPU"):
+            kept = tf.raw_ops.ReadVariableOp(resource=batches, dtype=tf.variant)
+            return results, kept, tf.raw_ops.ReadVariableOp(resource=notes, dtype=tf.int32)
 
     ((iterator,), _), handle = of_keras.structured_input_signature, tf.TensorSpec([], tf.resource)
     function = tf.function(loop, autograph=False)
