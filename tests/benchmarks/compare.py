@@ -9,7 +9,7 @@ from functools import partial
 
 from tests.benchmarks.sides import finish, in_new_process, side_by_side
 
-ROUNDS = 3
+ROUNDS = 7
 
 
 def measure(compared, changed):

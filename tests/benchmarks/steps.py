@@ -156,7 +156,7 @@ def peers():
         print(" | ".join([label, *fit_row(name, options, settings, PEER_ROUNDS)]), flush=True)
 
 
-def short_epochs(epochs=9, rounds=15):
+def short_epochs(epochs=9, rounds=31):
     """The transformer in epochs of 12 steps, from a fit's second epoch to the end of its last.
 
     Whether a fit's steps have page faults depends on its model's and its thread's memory. So here
