@@ -101,6 +101,31 @@ def test_executions_that_are_long_or_that_the_data_cuts_short(steps_per_executio
     assert_unchanged(lambda: net(steps_per_execution=steps_per_execution), use)
 
 
+def test_results_of_any_kind_reach_the_callbacks_from_keras_loop():
+    class Talkative(keras.Sequential):
+        def train_step(self, data):
+            rows, logs = data[0], super().train_step(data)
+            odd = {
+                "none": None,
+                "word": tf.constant("a"),
+                "ragged": tf.RaggedTensor.from_tensor(rows),
+            }
+            return logs | odd | {"column": rows[:, 0], "nested": {"count": tf.size(rows)}}
+
+    def build():
+        model = Talkative([keras.Input((4,)), layers.Dense(1)])
+        model.compile("sgd", "mse", steps_per_execution=4)
+        return model
+
+    def use(model):
+        seen = []
+        note = lambda batch, logs: seen.append(repr(logs))  # noqa: E731
+        fit(model, X, Y, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=note)])
+        return seen
+
+    assert_unchanged(build, use)
+
+
 @pytest.mark.parametrize("build", [noisy, tf_noise])
 def test_a_model_that_was_fitted_before(build):
     assert_unchanged(build, shuffled, before=True)

@@ -46,7 +46,7 @@ def test_tensorflow_still_lets_us_call_a_trace_by_name():
     assert "Mul" in [op.type for op in seen]
     inputs = tf_private.flat_arguments(function, concrete, (x,), {})
     outputs = tf_private.call_function(tf_private.function_name(concrete), inputs, 1, concrete)
-    assert tf_private.view(tf_private.pack_results(concrete, outputs)["twice"]).tolist() == [2, 4]
+    assert tf_private.view(tf_private.results_packer(concrete)(outputs)["twice"]).tolist() == [2, 4]
     tf_private.redirect(concrete, lambda flat: flat)
     assert function(x)["twice"].numpy().tolist() == [1, 2]
 

@@ -124,7 +124,7 @@ class Driver:
         if not undone.redone:
             return result
         last = undone.redone[-1]
-        return tf_private.pack_results(last.job.concrete, last.outputs or ())
+        return tf_private.results_packer(last.job.concrete)(last.outputs or ())
 
     # Steps.
 

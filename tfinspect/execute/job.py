@@ -100,7 +100,7 @@ class Single:
         self._given = outputs, _ = job.executable.run(
             job.concrete, job.batch().inputs, with_increments
         )
-        return tf_private.pack_results(job.concrete, outputs)
+        return tf_private.results_packer(job.concrete)(outputs)
 
     def outcome(self, raised: bool) -> Outcome:
         return Outcome((self.job,), *self._given)

@@ -222,8 +222,10 @@ def flat_arguments(
     return list(concrete.function_type.unpack_inputs(bound))
 
 
-def pack_results(concrete: Concrete, outputs: Sequence[Tensor]) -> Any:
-    return concrete.function_type.pack_output(outputs)
+def results_packer(concrete: Concrete) -> Callable[[Sequence[Tensor]], Any]:
+    """The function that makes a trace's results of its flat outputs."""
+    pack: Callable[[Sequence[Tensor]], Any] = concrete.function_type.pack_output
+    return pack
 
 
 def fresh_twin(function: Any) -> Any:

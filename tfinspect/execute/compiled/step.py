@@ -66,7 +66,7 @@ class Compiled(Executable):
         self._devices = {position: inputs[position].device for position in self.uses}
         self._name = name or tf_private.function_name(concrete)
         self._names = {key: variable.name for key, variable in known.items()}
-        tf_private.pack_results(concrete, concrete.outputs)  # After a step, it is too late to fail.
+        tf_private.results_packer(concrete)  # After a step, it is too late to fail.
 
         effects = [(place, program.effect(place.op, place.body)) for place in program.places]
         drawing = [place for place, effect in effects if effect == "draw"]

@@ -47,7 +47,7 @@ class Tee:
         """`of_keras` is Keras's own trace of `many_steps`."""
         self._loop = tf_private.kept_with(of_keras, lambda: _traced(many_steps, of_keras))
         self._name = tf_private.function_name(self._loop)
-        self._spec = spec
+        self._spec, self._results_spec = spec, self._loop.structured_outputs[2].element_spec
         with tf.device("CPU"):
             self._batches = kernels.empty_variable(tf.variant)
             self._notes = kernels.empty_variable()
@@ -67,13 +67,13 @@ class Tee:
         self.has_run, loop = True, self._loop
         source = tf.nest.flatten(iterator, expand_composites=True)
         inputs = [*source, self._batches, self._notes, *loop.captured_inputs]
-        results, batches, notes = tf_private.call_function(self._name, inputs, 3, loop)
+        count = len(loop.outputs)
+        batches, notes, _, *results = tf_private.call_function(self._name, inputs, count, loop)
         # The steps have run, and cannot run plainly instead. So no private name is used from here.
         self._taken = Taken(batches, notes.numpy().tolist(), self._spec)
         if not self._taken.notes:
             raise StopIteration
-        like = loop.structured_outputs[0]
-        return tf.nest.pack_sequence_as(like, [results], expand_composites=True).get_value()
+        return tf.nest.pack_sequence_as(self._results_spec, results, expand_composites=True)
 
     def taken(self) -> Taken:
         """The batches taken since the last `clear`, whether or not the loop got to its end."""
@@ -141,11 +141,23 @@ def _traced(many_steps: Any, of_keras: Concrete) -> Concrete:
             _traced_notes.reset(token)
         with tf.device("CPU"):
             kept = tf.raw_ops.ReadVariableOp(resource=batches, dtype=tf.variant)
-            return results, kept, tf.raw_ops.ReadVariableOp(resource=notes, dtype=tf.int32)
+            noted = tf.raw_ops.ReadVariableOp(resource=notes, dtype=tf.int32)
+        return kept, noted, results, _opened(results)
 
     ((iterator,), _), handle = of_keras.structured_input_signature, tf.TensorSpec([], tf.resource)
     function = tf.function(loop, autograph=False)
     return tracing.trace_aside(function, (iterator, handle, handle), {})
+
+
+def _opened(optional: Any) -> Any:
+    """The flat tensors in an optional, or zeros if it is empty. Python is slow to open one."""
+    specs = tf.nest.flatten(optional.element_spec, expand_composites=True)
+
+    def tensors() -> list[Tensor]:
+        leaves = tf.nest.flatten(optional.get_value(), expand_composites=True)
+        return [leaf for leaf in leaves if leaf is not None]
+
+    return tf.cond(optional.has_value(), tensors, lambda: [tf.zeros([], s.dtype) for s in specs])
 
 
 def _notes_on(data: Any) -> Tensor:
