@@ -80,9 +80,9 @@ def many_bad(bad_count=10_000, rounds=3):
             found = tfinspect.scan(model, dirty if side == 2 else x, y).bad_samples()
             times[side].append(time.process_time() - began)
             assert list(found["sample"]) == list(bad) * (side == 2)
-        clean, control, own = map(statistics.median, times)
+        clean, _, own = map(statistics.median, times)
         each, added = own / bad_count * 1e3, (own - clean) / bad_count * 1e3
-        cells = (f"{cell:.2f}" for cell in (clean, control / clean, own, each, added))
+        cells = f"{clean:.2f}", ratio(times[1], times[0]), *(f"{c:.2f}" for c in (own, each, added))
         print(" | ".join([str(count), str(bad_count), *cells]), flush=True)
 
 
