@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tfinspect.execute.batch import tensors_in
 from tfinspect.graph import tracing
 from tfinspect.private import tf_private
 from tfinspect.private.tf_private import Concrete, Tensor
@@ -65,8 +66,7 @@ class Tee:
     def run(self, iterator: Any) -> Any:
         """As Keras's function does, it raises `StopIteration` if there is no batch left."""
         self.has_run, loop = True, self._loop
-        source = tf.nest.flatten(iterator, expand_composites=True)
-        inputs = [*source, self._batches, self._notes, *loop.captured_inputs]
+        inputs = [*tensors_in(iterator), self._batches, self._notes, *loop.captured_inputs]
         count = len(loop.outputs)
         batches, notes, _, *results = tf_private.call_function(self._name, inputs, count, loop)
         # The steps have run, and cannot run plainly instead. So no private name is used from here.
@@ -103,7 +103,7 @@ class _Keeping(NamedTuple):
 
     def get_next_as_optional(self) -> Any:
         optional = self.iterator.get_next_as_optional()
-        (wrapped,) = tf.nest.flatten(optional, expand_composites=True)
+        (wrapped,) = tensors_in(optional)
         with tf.device("CPU"):
             batches = tf.raw_ops.ReadVariableOp(resource=self.batches, dtype=tf.variant)
             batches = tf.raw_ops.TensorListPushBack(input_handle=batches, tensor=wrapped)
@@ -152,21 +152,19 @@ def _traced(many_steps: Any, of_keras: Concrete) -> Concrete:
 def _opened(optional: Any) -> Any:
     """The flat tensors in an optional, or zeros if it is empty. Python is slow to open one."""
     specs = tf.nest.flatten(optional.element_spec, expand_composites=True)
-
-    def tensors() -> list[Tensor]:
-        leaves = tf.nest.flatten(optional.get_value(), expand_composites=True)
-        return [leaf for leaf in leaves if leaf is not None]
-
-    return tf.cond(optional.has_value(), tensors, lambda: [tf.zeros([], s.dtype) for s in specs])
+    return tf.cond(
+        optional.has_value(),
+        lambda: tensors_in(optional.get_value()),
+        lambda: [tf.zeros([], spec.dtype) for spec in specs],
+    )
 
 
 def _notes_on(data: Any) -> Tensor:
     """Two numbers: a batch's rows, and 1 if it may hold a NaN. A sum with one in it is NaN."""
-    parts = tf.nest.flatten(data, expand_composites=True)
     sums = [
         tf.cast(tf.reduce_sum(part), tf.float32)
-        for part in parts
-        if tf.is_tensor(part) and (part.dtype.is_floating or part.dtype.is_complex)
+        for part in tensors_in(data)
+        if part.dtype.is_floating or part.dtype.is_complex
     ]
     is_nan = tf.math.is_nan(tf.add_n(sums)) if sums else False
     return tf.concat([_rows_in(data), tf.cast(is_nan, tf.int32)[None]], 0)
