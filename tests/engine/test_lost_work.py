@@ -83,6 +83,9 @@ def test_a_restore_is_known_to_cost_training_only_when_it_would():
 
 @pytest.mark.parametrize("on_error", ["stop", "skip", "continue"])
 def test_an_interrupted_replay_is_an_error_at_once_and_looking_writes_nothing(on_error):
+    # An earlier test may have left a listener, which the next watched call would clear away.
+    for left in list(tf_private.op_callbacks_of_this_thread()):
+        tf_private.remove_op_callback(left)
     model, callbacks = length_net(), list(tf_private.op_callbacks_of_this_thread())
     with interrupted_replay(), tfinspect.capture(on_error=on_error) as run:
         fit(model, *silently_ruining(2))
