@@ -22,8 +22,8 @@ def shown(activity: str | Callable[[], str]) -> Iterator[None]:
 
     Of nested waits only the outermost has a line.
     """
-    waiter, thread = sys._getframe(2), threading.get_ident()
-    if stack.is_running(getattr(_thread, "waiter", None), thread):
+    waiter = sys._getframe(2)
+    if stack.is_running(getattr(_thread, "waiter", None)):
         yield
         return
     line, over = _NotebookLine() if _is_in_notebook() else _TerminalLine(), threading.Event()
@@ -32,7 +32,7 @@ def shown(activity: str | Callable[[], str]) -> Iterator[None]:
         with contextlib.suppress(OSError, ValueError):  # The stream is closed.
             for ticks in itertools.count(1):
                 # An interrupt can skip the end of the block, but its function then ends too.
-                if over.wait(TICK_SECONDS) or not stack.is_running(waiter, thread):
+                if over.wait(TICK_SECONDS) or not stack.is_running(waiter):
                     break
                 doing = activity() if callable(activity) else activity
                 line.write(f"tfinspect is {doing}... {ticks} s")

@@ -206,3 +206,34 @@ model.fit(np.ones((8, 1)), np.ones(8), callbacks=[tfinspect.Callback(save_to="ru
     ended = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
     assert b"ZeroDivisionError" in ended.stderr
     assert tfinspect.load(tmp_path / "run").calls[0].raised
+
+
+def test_a_thread_that_looks_at_the_run_amid_a_collection_does_not_freeze_the_fit():
+    """The sidebar looks twice a second. Here a slow collection starts at each of its allocations
+    in turn, while TensorFlow's threads enter and leave Python to run the generator."""
+    script = """
+import gc, threading, time
+import keras, numpy as np, tfinspect
+
+def batches():
+    while looker.ident is None or looker.is_alive():
+        yield np.ones((8, 1)), np.ones(8)
+
+def look():
+    gc.freeze()
+    gc.callbacks.append(lambda *_: threading.current_thread() is looker and time.sleep(0.002))
+    for turn in range(300):
+        time.sleep(0.001)
+        gc.set_threshold(gc.get_count()[0] + turn % 30)
+        answers.append(run.source.active)
+        gc.set_threshold(700)
+
+looker, answers = threading.Thread(target=look), []
+model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+start = lambda batch, logs: batch == 3 and looker.start()
+with tfinspect.capture() as run:
+    model.fit(batches(), verbose=0, callbacks=[keras.callbacks.LambdaCallback(on_batch_end=start)])
+assert answers == [True] * 300 and not run.source.active, answers
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)

@@ -157,7 +157,7 @@ class Driver:
     @property
     def running(self) -> bool:
         """Whether the call's thread is inside the user's call now."""
-        return stack.is_running(self._frame, self.thread)
+        return stack.is_running(self._frame)
 
     @property
     def is_between_steps(self) -> bool:
