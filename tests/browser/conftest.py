@@ -51,6 +51,9 @@ def shared_lab(browser, server):
 @pytest.fixture
 def lab(shared_lab):
     """One notebook for most tests, with TensorFlow loaded, the sidebar shut and no outputs."""
+    for path in shared_lab.server.folder.iterdir():
+        if path.is_file() and not path.suffix:  # A cell of a second try must wait for it again.
+            path.unlink()
     shared_lab.delete_cells_after(4)
     shared_lab.page.evaluate("jupyterapp.shell.collapseRight()")
     return shared_lab

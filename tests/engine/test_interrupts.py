@@ -2,8 +2,10 @@
 
 import contextlib
 import itertools
+import linecache
 import os
 import random
+import re
 import sys
 import threading
 from pathlib import Path
@@ -22,13 +24,19 @@ ROUNDS = int(os.environ.get("TFINSPECT_INTERRUPTS", "10"))
 
 @contextlib.contextmanager
 def interrupted_at(moment, counted):
-    """Raises at that line, of those that tfinspect runs outside a replay's inner loop."""
+    """Raises at that line, of those that tfinspect runs outside a replay's inner loop.
+
+    It waits for the next line if this one may release a lock. Python handles no signal just before
+    that, and a lock left held would hang a later test's threads.
+    """
 
     def on_line(frame, event, argument):
         if event == "line":
             counted.append(f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}")
-            if len(counted) == moment:
-                raise KeyboardInterrupt
+            if moment and len(counted) >= moment:
+                line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+                if not re.match(r" *with [\w.]*_lock\b", line):
+                    raise KeyboardInterrupt
         return on_line
 
     def on_call(frame, event, argument):
