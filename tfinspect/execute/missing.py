@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
+from tfinspect.execute.batch import tensors_in
 from tfinspect.execute.executable import Tapped
 from tfinspect.execute.job import Job
 from tfinspect.execute.variables import non_finite
@@ -26,9 +27,8 @@ _REPLAYS_MOST = 16
 
 def tensors_of(job: Job, tapped: Tapped) -> list[Tensor]:
     """The tensors of a step's batch, with those that the step took from an iterator itself."""
-    flat = tf.nest.flatten(list(job.batch().parts.values()), expand_composites=True)
-    flat += [tapped[tap] for tap in job.executable.iterator_draws if tap in tapped]
-    return [tensor for tensor in flat if isinstance(tensor, tf.Tensor)]
+    drawn = (tapped[tap] for tap in job.executable.iterator_draws if tap in tapped)
+    return tensors_in([*job.batch().parts.values(), *drawn])
 
 
 def in_batch(job: Job, tapped: Tapped) -> bool:
