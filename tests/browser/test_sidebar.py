@@ -126,8 +126,6 @@ def on(lab):
     for gate in ("looked", "grown", "looped"):
         (lab.server.folder / gate).touch()
     lab.run("%tfinspect --off")
-    for gate in ("looked", "grown", "looped"):
-        (lab.server.folder / gate).unlink()
 
 
 def curve(view, steps):
